@@ -1,0 +1,59 @@
+"""The seam between the plugin and the checks: settings go down, records come back."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .dtypes import DType
+    from .tolerances import Layer, Tolerance
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Scope:
+    """What a check may know about the running test. This base class is the scope outside pytest."""
+
+    recording = False
+
+    def __init__(self) -> None:
+        self.resolved: dict[Any, Tolerance] = {}
+        self.gradcheck_defaults: dict[str, Any] = {}
+        self.gradient_checks = 0
+        # Under Hypothesis: how many examples reached a check, and why some could not be judged.
+        self.last_example: object = None
+        self.examples = 0
+        self.inconclusive: dict[int, str] = {}
+        # The last false `allclose`: where it was tested, its repr and its report.
+        self.last_rejection: tuple[CodeType, int, str, str] | None = None
+
+    def tolerance_layers(self, dtype: DType, device: str) -> Sequence[Layer]:
+        """The settings below a call's own, strongest first."""
+        return ()
+
+    def capabilities(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def tallies_examples(self) -> bool:
+        """Whether someone will judge the count of inconclusive examples when the test ends."""
+        return False
+
+    def record(self, check: str, usage: Any) -> None:
+        """Take what one check used of its tolerance. Called only while `recording`."""
+
+
+# A global rather than a ContextVar, which is empty in the threads that a test starts.
+current = Scope()
+
+
+def caller() -> FrameType:
+    """The innermost frame outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,134 @@
+"""Default tolerances, presets, and the order in which settings override them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from .dtypes import BOOL, FLOAT32, FLOAT64, DType, as_dtype
+from .errors import unknown
+
+Amount: TypeAlias = float | Mapping[Any, float] | None
+
+PRESETS = ("scaled", "exact", "torch", "jax")
+_SCALED = {"float128": 1e-9, "float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_TORCH = {
+    "float64": (1e-7, 1e-7),
+    "float32": (1.3e-6, 1e-5),
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+}
+_JAX = {"float128": 1e-15, "float64": 1e-15, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
+DUST_CAP = 1e-5
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes when `|actual - expected| <= atol + rtol * |expected|`.
+
+    An `atol` of None is scaled to each expected array. `ulps`, when set, replaces both.
+    """
+
+    rtol: float
+    atol: float | None = None
+    ulps: float | None = None
+    source: str = field(default="", compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The tolerances set in one place: a call, a marker, a hook or an ini line."""
+
+    source: str
+    rtol: Amount = None
+    atol: Amount = None
+    ulps: Amount = None
+    preset: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rtol", "atol", "ulps"):
+            object.__setattr__(self, name, checked_amount(name, getattr(self, name)))
+        if self.preset is not None and self.preset not in PRESETS:
+            raise ValueError(unknown("preset", self.preset, PRESETS))
+        if isinstance(self.ulps, float) and float in (type(self.rtol), type(self.atol)):
+            raise ValueError("ulps replaces rtol and atol; pass either ulps or those")
+
+
+def checked_amount(name: str, amount: Amount) -> Amount:
+    if amount is None:
+        return None
+    if isinstance(amount, Mapping):
+        return {as_dtype(dtype): checked_number(name, value) for dtype, value in amount.items()}
+    return checked_number(name, amount)
+
+
+def checked_number(name: str, value: Any) -> float:
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value!r}")
+    return float(value)
+
+
+def amount_for(amount: Amount, dtype: DType) -> float | None:
+    if isinstance(amount, Mapping):
+        return amount.get(dtype, amount.get(dtype.part))
+    return amount
+
+
+def default_rtol(dtype: DType) -> float:
+    return _SCALED.get(dtype.part.name, dtype.eps)
+
+
+def resolve(dtype: DType, device: str, layers: Iterable[Layer]) -> Tolerance:
+    """Take `rtol` and `atol` each from the first layer that sets it. A preset settles what is left."""
+    if dtype is BOOL:
+        return Tolerance(0.0, 0.0, source="booleans are exact")
+    rtol = atol = None
+    sources = []
+    preset, origin = "scaled", f"the default for {dtype}"
+    for layer in layers:
+        ulps = amount_for(layer.ulps, dtype)
+        if ulps is not None and rtol is None and atol is None:
+            return Tolerance(ulps * dtype.eps, None, ulps, layer.source)
+        if rtol is None and (rtol := amount_for(layer.rtol, dtype)) is not None:
+            sources.append(f"rtol from {layer.source}")
+        if atol is None and (atol := amount_for(layer.atol, dtype)) is not None:
+            sources.append(f"atol from {layer.source}")
+        if layer.preset is not None:
+            preset, origin = layer.preset, f"preset {layer.preset!r} from {layer.source}"
+            break
+    base = _preset(preset, dtype, device)
+    if not sources:
+        return Tolerance(base.rtol, base.atol, base.ulps, origin)
+    if rtol is None or atol is None:
+        sources.append(f"otherwise {origin}")
+    return Tolerance(
+        base.rtol if rtol is None else rtol, base.atol if atol is None else atol, None, ", ".join(sources)
+    )
+
+
+def scaled_atol(dtype: DType, rtol: float, scale: float, largest: float) -> float:
+    """The default `atol` of a leaf, from the typical and the largest magnitude of its live values."""
+    if not rtol or not scale:
+        return 0.0
+    eps = FLOAT64.eps if dtype.eps <= FLOAT64.eps else FLOAT32.eps
+    dust = min(8 * eps * largest, DUST_CAP)
+    return max(scale * min(rtol, default_rtol(dtype)), dtype.subnormal, dust)
+
+
+def _preset(name: str, dtype: DType, device: str) -> Tolerance:
+    part = dtype.part.name
+    if name == "exact" or not dtype.inexact:
+        return Tolerance(0.0, 0.0)
+    if name == "torch":
+        return Tolerance(*_TORCH.get(part, (0.0, 0.0)))
+    if name == "jax":
+        both = 1e-3 if (part, device) == ("float32", "tpu") else _JAX.get(part, 1e-1)
+        return Tolerance(both, both)
+    return Tolerance(default_rtol(dtype), None, 1.0 if dtype.is_narrow else None)

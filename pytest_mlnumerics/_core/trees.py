@@ -1,0 +1,172 @@
+"""The tree walker: takes nested containers apart, alone or two in step, and puts them together again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+# A linked list of (parent, format, key), so that a path costs nothing until it is shown.
+Path: TypeAlias = "tuple[Path, str, Any] | None"
+ITEM, ATTRIBUTE = "[{!r}]", ".{}"
+_SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_DEEPEST = 100_000
+
+
+class Node(NamedTuple):
+    """One level of a tree. Two nodes pair up when their `kind`, keys and `static` data agree."""
+
+    kind: str
+    children: Mapping[Any, Any]
+    rebuild: Callable[[list[Any]], Any]
+    step: str = ITEM
+    static: Any = None
+
+
+class Pair(NamedTuple):
+    """Two leaves at one path, or two nodes and the reason why they do not pair up."""
+
+    path: Path
+    actual: Any
+    expected: Any
+    problem: str | None = None
+
+
+def render(path: Path, *, whole: bool = True) -> str:
+    steps = []
+    while path is not None:
+        path, step, key = path
+        steps.append(step.format(key))
+    if len(steps) > 60 and not whole:
+        steps[20:-20] = [f"...({len(steps) - 40} levels)..."]
+    return "".join(reversed(steps))
+
+
+def type_name(value: Any) -> str:
+    module = type(value).__module__.partition(".")[0]
+    return type(value).__name__ if module == "builtins" else f"{module}.{type(value).__name__}"
+
+
+class Walker:
+    """Walks trees. The backends say what is an array, and open the nodes that their frameworks register."""
+
+    def __init__(self, is_array: Callable[[Any], bool], registered: Callable[[Any], Node | None]) -> None:
+        self._is_array = is_array
+        self._registered = registered
+
+    def open(self, value: Any) -> Node | None:
+        """The top level of `value`, or None for a leaf."""
+        kind = type(value)
+        if kind in _SCALARS or self._is_array(value) or isinstance(value, str | bytes | bytearray | type):
+            return None
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            fields = dict(zip(kind._fields, value, strict=True))
+            return Node("record", fields, kind._make, ATTRIBUTE)
+        if isinstance(value, list | tuple):
+            return Node("sequence", dict(enumerate(value)), kind)
+        if isinstance(value, Mapping):
+            return _mapping(value)
+        if dataclasses.is_dataclass(kind):
+            return _dataclass(value)
+        # Asked of the class, since some trees forward unknown attributes to their leaves.
+        if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
+            return _mapping(value)
+        if isinstance(value, Sequence):
+            return Node("sequence", dict(enumerate(value)), kind)
+        return self._registered(value)
+
+    def pairs(self, actual: Any, expected: Any, *, strict: bool, path: Path = None) -> Iterator[Pair]:
+        """Walk two trees in step. A node that faces a leaf is handed over as a leaf."""
+        stack: list[tuple[Path, Any, Any, int]] = [(path, actual, expected, 0)]
+        # Seeing a pair of nodes once is enough, which also ends cycles. Holding them keeps their ids unique.
+        seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+        while stack:
+            path, actual, expected, depth = stack.pop()
+            if strict and type(actual) is not type(expected) and not self._alike(actual, expected):
+                yield Pair(path, actual, expected, f"types differ: {type_name(actual)} and {type_name(expected)}")
+            elif (left := self.open(actual)) is None or (right := self.open(expected)) is None:
+                yield Pair(path, actual, expected)
+            elif (id(actual), id(expected)) not in seen:
+                if depth > _DEEPEST:
+                    raise ValueError(f"the trees are over {_DEEPEST:,} levels deep; do they contain themselves?")
+                seen[id(actual), id(expected)] = actual, expected
+                if isinstance(actual, tuple | list) and isinstance(expected, tuple | list):
+                    if left.kind != right.kind:  # a namedtuple facing a plain sequence
+                        left, right = (Node("sequence", dict(enumerate(x)), list) for x in (actual, expected))
+                if problem := _mismatch(actual, left, expected, right):
+                    yield Pair(path, actual, expected, problem)
+                if left.kind == right.kind:
+                    stack.extend(
+                        ((path, right.step, key), left.children[key], child, depth + 1)
+                        for key, child in reversed(list(right.children.items()))
+                        if key in left.children
+                    )
+
+    def map(self, function: Callable[[Path, Any], Any], tree: Any, path: Path = None, depth: int = 0) -> Any:
+        """`tree` with each leaf or empty node replaced. A part in which nothing changed is kept as it is."""
+        node = self.open(tree)
+        if node is None or not node.children:
+            return function(path, tree)
+        if depth > 200:
+            raise ValueError("the tree contains itself or is over 200 levels deep; pass a flatter one")
+        new = [self.map(function, v, (path, node.step, k), depth + 1) for k, v in node.children.items()]
+        unchanged = all(a is b for a, b in zip(new, node.children.values(), strict=True))
+        return tree if unchanged else node.rebuild(new)
+
+    def leaves(self, tree: Any, *, empty_nodes: bool = False) -> list[tuple[Path, Any]]:
+        found = []
+
+        def collect(path: Path, leaf: Any) -> Any:
+            if empty_nodes or self.open(leaf) is None:
+                found.append((path, leaf))
+            return leaf
+
+        self.map(collect, tree)
+        return found
+
+    def _alike(self, actual: Any, expected: Any) -> bool:
+        # A Parameter and a Tensor are both arrays; the comparison checks their frameworks.
+        return self._is_array(actual) and self._is_array(expected)
+
+
+def _mapping(value: Any) -> Node:
+    children = value if type(value) is dict else {key: value[key] for key in value.keys()}  # noqa: SIM118
+
+    def rebuild(new: list[Any]) -> Any:
+        items = dict(zip(children, new, strict=True))
+        if isinstance(value, dict):
+            clone = copy.copy(value)  # keeps what a subclass holds besides its items
+            for key, item in items.items():
+                clone[key] = item
+            return clone
+        return type(value)(items)
+
+    return Node("mapping", children, rebuild)
+
+
+def _dataclass(value: Any) -> Node:
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+
+    def rebuild(new: list[Any]) -> Any:
+        clone = copy.copy(value)
+        for name, item in zip(names, new, strict=True):
+            object.__setattr__(clone, name, item)
+        return clone
+
+    return Node("record", {name: getattr(value, name) for name in names}, rebuild, ATTRIBUTE)
+
+
+def _mismatch(actual: Any, left: Node, expected: Any, right: Node) -> str | None:
+    if left.kind != right.kind:
+        return f"types differ: {type_name(actual)} and {type_name(expected)}"
+    if left.static != right.static:
+        return f"static data differ: {left.static!r} and {right.static!r}"
+    if left.children.keys() == right.children.keys():
+        return None
+    if left.kind == "sequence":
+        return f"lengths differ: {len(left.children)} and {len(right.children)}"
+    missing = [key for key in right.children if key not in left.children]
+    extra = [key for key in left.children if key not in right.children]
+    parts = [f"{label} {keys}" for label, keys in (("missing", missing), ("unexpected", extra)) if keys]
+    return "keys differ: " + ", ".join(parts)
