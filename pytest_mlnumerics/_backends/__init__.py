@@ -1,0 +1,82 @@
+"""NumPy, torch and JAX behind one set of protocols. A framework is imported only when it is needed."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from typing import Any, cast
+
+import numpy as np
+
+from .._core.errors import unknown
+from .._core.trees import Node, Walker
+from .numpy import ARRAYS as NUMPY
+from .protocols import Arrays, Autodiff, Runtime
+
+FRAMEWORKS = ("torch", "jax", "numpy")
+_owners: dict[type, Arrays | None] = {}
+
+
+def installed(framework: str) -> bool:
+    return sys.modules.get(framework) is not None or importlib.util.find_spec(framework) is not None
+
+
+def arrays(framework: str) -> Arrays:
+    return NUMPY if framework == "numpy" else cast(Arrays, _part(framework, "arrays"))
+
+
+def autodiff(framework: str) -> Autodiff:
+    if framework == "numpy":
+        from .numpy import AUTODIFF
+
+        return AUTODIFF
+    return cast(Autodiff, _part(framework, "autodiff"))
+
+
+def runtime(framework: str) -> Runtime:
+    return cast(Runtime, _part(framework, "runtime"))
+
+
+def loaded() -> list[str]:
+    """The frameworks that something has imported. No other can have made an array."""
+    return [name for name in FRAMEWORKS if sys.modules.get(name) is not None]
+
+
+def owner(value: Any) -> Arrays | None:
+    """The backend whose array `value` is."""
+    kind = type(value)
+    try:
+        found = _owners[kind]
+    except KeyError:
+        found = _owners[kind] = _find_owner(value)
+    if found is NUMPY:
+        return None if value.dtype.kind in "OUSMmT" or value.dtype.names else found
+    return None if found is not None and getattr(value, "is_nested", False) else found
+
+
+def _find_owner(value: Any) -> Arrays | None:
+    if isinstance(value, np.ndarray | np.generic):
+        return NUMPY
+    if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+        return NUMPY
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return arrays("torch")
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
+        return arrays("jax")
+    return None
+
+
+@functools.cache
+def _part(framework: str, part: str) -> object:
+    if framework not in FRAMEWORKS:
+        raise ValueError(unknown("framework", framework, FRAMEWORKS))
+    return getattr(importlib.import_module(f"{__name__}.{framework}.{part}"), part.upper())
+
+
+def _open(value: Any) -> Node | None:
+    return next((node for name in loaded() if (node := arrays(name).open(value))), None)
+
+
+trees = Walker(lambda value: owner(value) is not None, _open)

@@ -1,0 +1,1 @@
+"""The JAX backend. Importing any module here imports JAX."""

@@ -1,0 +1,197 @@
+"""What each backend provides. Where NumPy, torch and JAX agree, the base classes hold the behaviour."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from .._core.dtypes import Array, DType
+from .._core.layouts import Layout
+from .._core.trees import Node
+
+# A function from a flat list of a framework's arrays to another.
+Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+
+class Storage(Protocol):
+    """The operations on an array's data that should run where the data lie."""
+
+    def host(self, data: Any) -> Array:
+        """The values in NumPy, in a dtype at least as wide."""
+
+    def take(self, data: Any, positions: Array) -> Array:
+        """`host` of the elements at these row-major positions."""
+
+    def excess(self, actual: Any, expected: Any, rtol: float, equal_nan: bool) -> float:
+        """The largest `|actual - expected| - rtol * |expected|`, rounded as the data's dtype rounds.
+
+        Identical elements count as at most 0. Infinity or NaN means that the screen cannot tell.
+        """
+
+
+@dataclass(slots=True)
+class View:
+    """An array as the comparison sees it: dense, read-only and without autograd."""
+
+    data: Any
+    storage: Storage
+    dtype: DType
+    shape: tuple[int, ...]
+    framework: str
+    device: str = "cpu"
+    label: str | None = None  # the array's own dtype, if `dtype` only describes its decoded values
+    mask: Array | None = None
+
+    @property
+    def device_kind(self) -> str:
+        return self.device.partition(":")[0]
+
+
+class Arrays(ABC):
+    """Recognises, views and builds one framework's arrays."""
+
+    name: str
+    has_layouts = True
+    flushes_subnormals = False
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[DType | None, str]:
+        """The dtype (None if it is no plain number) and the device, without reading the data."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> Array:
+        """The values in their own dtype. They may share the array's memory."""
+
+    @abstractmethod
+    def from_numpy(self, values: Array, device: str = "cpu", layout: Layout | None = None) -> Any:
+        """A new array that shares no memory with `values`."""
+
+    @abstractmethod
+    def dtype_object(self, dtype: DType) -> Any:
+        """The framework's own object. Raises ValueError, naming the fix, if it has none."""
+
+    @abstractmethod
+    def literal(self, values: str, dtype: DType, device: str) -> str:
+        """Code that builds an array from the nested list `values`."""
+
+    def from_number(self, value: complex) -> Any:
+        """An array that promotes as a Python number does."""
+        return value
+
+    def layout(self, array: Any) -> Layout | None:
+        """How a copy must lie in memory to be like `array`. None is contiguous."""
+        return None
+
+    def open(self, value: Any) -> Node | None:
+        """The top level of a container that only this framework knows."""
+        return None
+
+    def wide(self) -> AbstractContextManager[Any]:
+        """A context in which 64-bit arrays keep their width."""
+        return contextlib.nullcontext()
+
+
+class Autodiff(ABC):
+    """Runs and differentiates flat functions. Both derivatives can be differentiated again."""
+
+    differentiates_numbers = False
+    nests_forward_mode = True
+
+    @abstractmethod
+    def vjp(self, function: Flat, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        """One gradient for each input, in the framework's own convention for complex numbers."""
+
+    @abstractmethod
+    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        """One tangent for each output."""
+
+    @abstractmethod
+    def lacks_mode(self, error: Exception) -> bool:
+        """Whether `error` says that a function has no rule for a mode, rather than a broken one."""
+
+    def conjugate(self, values: Array) -> Array:
+        """Between the framework's complex gradients and `d/d(real) + 1j * d/d(imag)`."""
+        return values
+
+    def no_tangent(self, leaf: Any) -> Any:
+        """What stands for the derivative of a leaf that has none."""
+        return None
+
+    def tracked(self, array: Any) -> Any:
+        """`array`, ready to be differentiated."""
+        return array
+
+    def writable(self, array: Any) -> Any:
+        """What to hand to a function that may work in place."""
+        return array
+
+    def asks_for_gradient(self, array: Any) -> bool:
+        return False
+
+    def is_differentiable(self, output: Any) -> bool:
+        return True
+
+    def module_state(self, value: Any) -> dict[str, Slot] | None:
+        """The parameters and buffers of a stateful module, or None for anything else."""
+        return None
+
+    def randomness(self, devices: Sequence[str]) -> Callable[[], None]:
+        """Note the global random state, and return a function that goes back to it."""
+        return lambda: None
+
+    def enabled(self) -> AbstractContextManager[Any]:
+        """A context in which differentiation is on."""
+        return contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A module's parameter or buffer, and how to swap it."""
+
+    value: Any
+    trainable: bool
+    assign: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: tuple[int, int] | None = None
+    memory_gb: float | None = None
+
+
+class Runtime(Protocol):
+    """Asks a framework what this machine has. Any method may raise on a broken installation."""
+
+    def version(self) -> str: ...
+
+    def counts(self) -> dict[str, int]:
+        """The accelerators by kind (cuda, rocm, mps, xpu, tpu), starting as little as possible."""
+
+    def details(self, kind: str) -> list[Device]:
+        """Each accelerator of one kind. This may initialise the driver."""
+
+    def try_dtype(self, dtype: DType, device: str) -> None:
+        """Raise unless an array of `dtype` can live on `device`."""
+
+    def try_amp(self, dtype: DType, device: str) -> None:
+        """Raise unless autocast and gradient scaling work."""
+
+    def device_object(self, device: str) -> Any: ...
+
+    def device_name(self, device: Any) -> str | None:
+        """The name of one of this framework's device objects, or None for anything else."""
+
+    def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
+        """A region in which autocast is on, or off for a `dtype` of None."""
+
+    def x64(self, enabled: bool) -> AbstractContextManager[Any]: ...
+
+    def tf32(self, enabled: bool) -> AbstractContextManager[Any]: ...

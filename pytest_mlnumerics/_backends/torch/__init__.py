@@ -1,0 +1,1 @@
+"""The torch backend. Importing any module here imports torch."""

@@ -1,0 +1,112 @@
+"""Views and builds torch tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from ..._core.dtypes import Array, DType, as_dtype
+from ..._core.layouts import Layout
+from ..._core.trees import Node
+from ..numpy import HOST
+from ..protocols import Arrays, View
+from .storage import TENSORS
+
+_SMALL = 1 << 15  # up to here NumPy's cheaper calls beat torch's threads
+_IN_NUMPY = {
+    dtype: as_dtype(dtype)
+    for dtype in (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool)
+}
+_FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
+
+
+class TorchArrays(Arrays):
+    name = "torch"
+
+    def view(self, array: torch.Tensor) -> View:
+        dtype = _IN_NUMPY.get(array.dtype)
+        if dtype and array.is_cpu and array.numel() <= _SMALL:
+            try:
+                values = array.numpy()
+                return View(values, HOST, dtype, values.shape, "torch")
+            except (RuntimeError, TypeError):
+                pass  # it needs the decoding below
+        label = str(array.dtype) if array.is_quantized or array.dtype == torch.complex32 else None
+        data = _dense(array)
+        dtype = as_dtype(data.dtype if array.is_quantized else array.dtype)
+        if (data.is_cpu and data.numel() <= _SMALL) or data.dtype in _FEW_KERNELS:
+            return View(self.to_numpy(data), HOST, dtype, tuple(data.shape), "torch", str(data.device), label)
+        return View(data, TENSORS, dtype, tuple(data.shape), "torch", str(data.device), label)
+
+    def describe(self, array: torch.Tensor) -> tuple[DType | None, str]:
+        plain = array.layout == torch.strided and not array.is_quantized
+        return as_dtype(array.dtype) if plain else None, str(array.device)
+
+    def to_numpy(self, array: torch.Tensor) -> Array:
+        data = _dense(array).cpu()
+        if data.is_floating_point() and data.dtype not in _IN_NUMPY:
+            bits = data.view(torch.int16 if data.itemsize == 2 else torch.uint8)
+            return bits.numpy().view(as_dtype(data.dtype).numpy)
+        return data.numpy()
+
+    def from_numpy(self, values: Array, device: str = "cpu", layout: Layout | None = None) -> torch.Tensor:
+        buffer = np.array(values, order="C") if layout is None else layout.fill(values)
+        dtype = self.dtype_object(as_dtype(values.dtype))
+        if dtype.is_floating_point and dtype not in _IN_NUMPY:
+            buffer = buffer.view(np.int16 if buffer.itemsize == 2 else np.uint8)
+        tensor = torch.from_numpy(buffer).view(dtype).to(device)
+        return (tensor if layout is None else tensor.as_strided(*layout)).detach()
+
+    def dtype_object(self, dtype: DType) -> torch.dtype:
+        found = getattr(torch, dtype.name, None)
+        # torch names some sub-byte integers, but has no operations for them.
+        if not isinstance(found, torch.dtype) or dtype.name in ("int2", "int4", "uint2", "uint4"):
+            raise ValueError(f"torch {torch.__version__} has no {dtype}; use another dtype or framework")
+        return found
+
+    def literal(self, values: str, dtype: DType, device: str) -> str:
+        where = "" if device == "cpu" else f", device={device!r}"
+        return f"torch.tensor({values}, dtype=torch.{dtype}{where})"
+
+    def layout(self, array: torch.Tensor) -> Layout | None:
+        offset = int(array.storage_offset()) % 64  # all that alignment can depend on
+        if array.is_contiguous() and not offset:
+            return None
+        return Layout(tuple(array.shape), array.stride(), offset)
+
+    def open(self, value: Any) -> Node | None:
+        if isinstance(value, torch.Tensor):  # only a nested tensor gets here
+            return Node(
+                "nested tensor",
+                dict(enumerate(value.unbind())),
+                lambda parts: torch.nested.as_nested_tensor(parts, layout=value.layout),
+            )
+        registered = _pytree.SUPPORTED_NODES.get(type(value))
+        if registered is None:
+            return None
+        children, static = registered.flatten_fn(value)
+        return Node(
+            type(value).__qualname__,
+            dict(enumerate(children)),
+            lambda new: registered.unflatten_fn(new, static),
+            static=static,
+        )
+
+
+def _dense(array: torch.Tensor) -> torch.Tensor:
+    if array.is_meta or type(array).__name__ == "FakeTensor":
+        raise ValueError("a meta tensor has no data to compare; create it on a real device, such as 'cpu'")
+    data = array.detach()
+    if data.is_quantized:
+        data = data.dequantize()
+    elif data.layout != torch.strided:
+        data = data.to_dense()
+    elif data.dtype == torch.complex32:
+        data = data.to(torch.complex64)
+    return data.resolve_conj().resolve_neg()
+
+
+ARRAYS = TorchArrays()
