@@ -1,0 +1,1 @@
+"""The checks themselves. They use the backends and the core, never pytest."""

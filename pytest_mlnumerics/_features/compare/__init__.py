@@ -1,0 +1,1 @@
+"""The comparison engine, and the reports that explain its verdicts."""

@@ -1,0 +1,1 @@
+"""How much of its tolerance each assertion used: the report and the audit."""
