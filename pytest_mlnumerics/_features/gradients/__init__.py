@@ -1,0 +1,1 @@
+"""Gradient checks for torch and JAX on one core."""
