@@ -1,0 +1,82 @@
+"""Tolerances, gradient checks, tensor strategies and GPU markers for NumPy, PyTorch and JAX tests.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import strategies
+    from ._core.errors import InconclusiveCheck
+    from ._core.tolerances import Tolerance
+    from ._features.capabilities.requirements import available
+    from ._features.compare.assertions import allclose, assert_close, objects_are_equal, tolerance
+    from ._features.gradients.checks import GradResult, check_grads, check_jvp, check_vjp
+    from ._features.reference.checks import check_autocast, check_devices, check_reference
+    from .plugin.marks import (
+        requires,
+        requires_amp,
+        requires_api,
+        requires_cuda,
+        requires_dtype,
+        requires_gpu,
+        requires_jax,
+        requires_mps,
+        requires_torch,
+        requires_tpu,
+    )
+
+__all__ = [
+    "GradResult",
+    "InconclusiveCheck",
+    "Tolerance",
+    "allclose",
+    "assert_close",
+    "available",
+    "check_autocast",
+    "check_devices",
+    "check_grads",
+    "check_jvp",
+    "check_reference",
+    "check_vjp",
+    "objects_are_equal",
+    "requires",
+    "requires_amp",
+    "requires_api",
+    "requires_cuda",
+    "requires_dtype",
+    "requires_gpu",
+    "requires_jax",
+    "requires_mps",
+    "requires_torch",
+    "requires_tpu",
+    "strategies",
+    "tolerance",
+]
+
+pytest_plugins = ["pytest_mlnumerics.plugin"]
+
+# Names are imported on first use, so that a suite which uses none of them never loads NumPy.
+_HOMES = {
+    "_core.errors": ("InconclusiveCheck",),
+    "_core.tolerances": ("Tolerance",),
+    "_features.capabilities.requirements": ("available",),
+    "_features.compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
+    "_features.gradients.checks": ("GradResult", "check_grads", "check_jvp", "check_vjp"),
+    "_features.reference.checks": ("check_autocast", "check_devices", "check_reference"),
+    "plugin.marks": tuple(name for name in __all__ if name.startswith("requires")),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "strategies":
+            return importlib.import_module(f"{__name__}.strategies")
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

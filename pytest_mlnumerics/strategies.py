@@ -1,0 +1,211 @@
+"""Hypothesis strategies for NumPy, torch and JAX arrays.
+
+    @given(operands("rows d, d", "bfloat16", layout="any"))
+    def test_rms_norm(args):
+        check_reference(fused_rms_norm, plain_rms_norm, args)
+
+Arguments are checked when a test first draws, so a test that is skipped may name what the machine lacks.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+from hypothesis import strategies as st
+
+from . import _backends
+from ._core import dtypes as _dtypes
+from ._core.errors import unknown
+from ._features.capabilities.requirements import dtype_problem
+from ._features.strategies import drawing, recipe, sizes
+from ._features.strategies.recipe import rebuild
+
+__all__ = ["devices", "dtypes", "indices", "jax_arrays", "ndarrays", "operands", "rebuild", "shapes", "tensors", "trees"]
+
+_P = ParamSpec("_P")
+_KINDS = {
+    "floating": _dtypes.FLOATS,
+    "float8": tuple(name for name in _dtypes.NARROW_FLOATS if name.startswith("float8")),
+    "complex": _dtypes.COMPLEX,
+    "integer": _dtypes.INTEGERS,
+    "bool": ("bool",),
+}
+_KINDS["all"] = tuple(name for names in _KINDS.values() for name in names)
+
+
+def _lazy(define: Callable[_P, st.SearchStrategy[Any]]) -> Callable[_P, st.SearchStrategy[Any]]:
+    """Put off importing, probing and checking until the strategy is used."""
+
+    @functools.wraps(define)
+    def strategy(*args: _P.args, **kwargs: _P.kwargs) -> st.SearchStrategy[Any]:
+        inspect.signature(define).bind(*args, **kwargs)
+
+        def definition() -> st.SearchStrategy[Any]:
+            with recipe.as_invalid_argument():
+                return define(*args, **kwargs)
+
+        definition.__name__ = define.__name__
+        return st.deferred(definition)
+
+    return strategy
+
+
+@_lazy
+def tensors(
+    shape: Any = None,
+    dtype: Any = "float32",
+    *,
+    framework: str = "torch",
+    device: Any = "cpu",
+    min_value: float | None = None,
+    max_value: float | None = None,
+    exclude_min: bool = False,
+    exclude_max: bool = False,
+    values: str = "typical",
+    allow_nan: bool = False,
+    allow_infinity: bool = False,
+    unique: bool = False,
+    layout: Any = "contiguous",
+    requires_grad: Any = False,
+) -> st.SearchStrategy[Any]:
+    """Dense, varied arrays that shrink to small shapes and simple values.
+
+    `shape`, `dtype`, `device`, `layout` and `requires_grad` each take a value or a strategy. `values="edge"`
+    mixes in zeros, ties, subnormals and extremes. Bounds are rounded inward, and hold for each part of a
+    complex number.
+    """
+    request = drawing.Request(
+        dtype,
+        framework,
+        device,
+        layout,
+        requires_grad,
+        min_value=min_value,
+        max_value=max_value,
+        exclude_min=exclude_min,
+        exclude_max=exclude_max,
+        values=values,
+        allow_nan=allow_nan,
+        allow_infinity=allow_infinity,
+        unique=unique,
+    )
+    if shape is not None and not isinstance(shape, st.SearchStrategy):
+        request.check_shape(shape)
+
+    @st.composite
+    def tensor(draw: st.DrawFn) -> Any:
+        return request.draw_array(draw, shape, *request.draw_common(draw))
+
+    return tensor()
+
+
+def ndarrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> st.SearchStrategy[Any]:
+    """`tensors` for NumPy."""
+    return tensors(shape, dtype, framework="numpy", **as_tensors)
+
+
+def jax_arrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> st.SearchStrategy[Any]:
+    """`tensors` for JAX."""
+    return tensors(shape, dtype, framework="jax", **as_tensors)
+
+
+@_lazy
+def operands(signature: str, dtype: Any = "float32", *, dims: Mapping[str, Any] | None = None, **as_tensors: Any) -> st.SearchStrategy[Any]:
+    """A tuple of arrays with linked sizes, one dtype and one device: `operands("b t d, d h")`.
+
+    A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
+    `dims` maps a name to an int, a `(low, high)` pair or a strategy.
+    """
+    known = list(inspect.signature(tensors).parameters)[2:]
+    for keyword in as_tensors.keys() - known:
+        raise TypeError(unknown("keyword", keyword, known))
+    request = drawing.Request(dtype, **as_tensors)
+    linked = functools.cache(functools.partial(sizes.linked_shapes, sizes.parse_signature(signature), dims))
+    linked(sizes.DEFAULT_ELEMENTS)  # checks `dims` now
+
+    @st.composite
+    def operand_tuple(draw: st.DrawFn) -> tuple[Any, ...]:
+        elements, device = request.draw_common(draw)
+        drawn = draw(linked(drawing.room(elements)))
+        with recipe.as_invalid_argument():
+            drawn = list(map(recipe.checked_shape, drawn))
+        return tuple(request.draw_array(draw, shape, elements, device) for shape in drawn)
+
+    return operand_tuple()
+
+
+@_lazy
+def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) -> st.SearchStrategy[Any]:
+    """Nested dicts, lists and tuples of 1 to `max_leaves` leaves (default: small tensors), and bare leaves."""
+    sizes.check_counts(max_leaves=max_leaves)
+    if max_leaves < 1:
+        raise ValueError("max_leaves must be at least 1")
+    leaf = tensors(shapes(max_dims=3, max_side=5)) if leaves is None else leaves
+    if not isinstance(leaf, st.SearchStrategy):
+        raise TypeError(f"leaves must be a strategy, such as tensors(), not {leaves!r}")
+    leaf.validate()
+
+    @st.composite
+    def tree(draw: st.DrawFn, most: int, depth: int) -> Any:
+        kind = draw(st.sampled_from([None, list, tuple, dict])) if depth < 4 else None
+        if kind is None:
+            return draw(leaf)
+        count = draw(st.integers(1, min(most, 4)))
+        children = [draw(tree((most + position) // count, depth + 1)) for position in range(count)]
+        return dict(zip("abcd", children, strict=False)) if kind is dict else kind(children)
+
+    return tree(max_leaves, 0)
+
+
+@_lazy
+def shapes(*, min_dims: int = 0, max_dims: int = 4, min_side: int = 1, max_side: int | None = None) -> st.SearchStrategy[Any]:
+    """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours (default: up to 129)."""
+    return sizes.shape_strategy(min_dims, max_dims, min_side, max_side)
+
+
+@_lazy
+def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "cpu") -> st.SearchStrategy[Any]:
+    """The framework's native dtypes of one kind: floating, float8, complex, integer, bool or all."""
+    if kind not in _KINDS:
+        raise ValueError(unknown("kind of dtype", kind, _KINDS))
+    where, found = recipe.checked_device(framework, device), []
+    for dtype in map(_dtypes.as_dtype, _KINDS[kind]):
+        try:
+            dtype_object = _backends.arrays(framework).dtype_object(dtype)
+        except ValueError:
+            continue
+        if dtype_problem(recipe.checked_framework(framework), dtype, where) is None:
+            found.append(dtype_object)
+    if not found:
+        raise ValueError(f"{framework} has no native {kind} dtype on {where}; skip the test with requires_dtype")
+    return st.sampled_from(found)
+
+
+@_lazy
+def devices(framework: str = "torch") -> st.SearchStrategy[Any]:
+    """The name of the CPU, and of each kind of accelerator that the framework finds."""
+    return st.sampled_from(["cpu", *recipe.checked_framework(framework).accelerators])
+
+
+@_lazy
+def indices(
+    size: int, shape: Any = None, dtype: Any = "int64", *, unique: bool = False, framework: str = "torch", device: Any = "cpu"
+) -> st.SearchStrategy[Any]:
+    """Indices into an axis of length `size`, in one dimension by default. They repeat unless `unique`."""
+    sizes.check_counts(size=size)
+    if size < 1:
+        raise ValueError("there is no index into a size of 0; use a size of at least 1")
+    if shape is None:
+        shape = shapes(min_dims=1, max_dims=1, max_side=min(size if unique else 2 * size, sizes.DEFAULT_SIDE))
+
+    def of_dtype(spelling: Any) -> st.SearchStrategy[Any]:
+        with recipe.as_invalid_argument():
+            found = _dtypes.as_dtype(spelling)
+            if "int" not in found.name or recipe.elements_for(recipe.Values(), found, False).range.high < size - 1:
+                raise ValueError(f"{found} cannot hold every index below {size}; use a wider integer dtype")
+        return tensors(shape, found, framework=framework, device=device, min_value=0, max_value=size - 1, unique=unique)
+
+    return dtype.flatmap(of_dtype) if isinstance(dtype, st.SearchStrategy) else of_dtype(dtype)
