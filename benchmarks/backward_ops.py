@@ -81,10 +81,7 @@ OPS = {
         lambda xp, x, g: (g * cdf(xp, x), g * x * xp.m.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
     ),
     "softplus": (lambda xp, x: xp.m.logaddexp(x, x * 0), lambda xp, x, g: (g, -g * xp.sigmoid(-x))),
-    "leaky_relu": (
-        lambda xp, x: xp.m.where(x > 0, x, 0.2 * x),
-        lambda xp, x, g: (g * (x > 0), 0.2 * g * (x <= 0)),
-    ),
+    "leaky_relu": (lambda xp, x: xp.m.where(x > 0, x, 0.2 * x), lambda xp, x, g: (g * (x > 0), 0.2 * g * (x <= 0))),
     "softsign": (lambda xp, x: x / (1 + abs(x)), lambda xp, x, g: (g / (1 + abs(x)), -g * abs(x) / (1 + abs(x)) ** 2)),
     "softmax": (
         lambda xp, x: xp.softmax(x),
@@ -102,10 +99,7 @@ OPS = {
     "cumsum": (lambda xp, x: x.cumsum(-1), lambda xp, x, g: (xp.flip(xp.flip(g).cumsum(-1)) - g, g)),
     "glu": (
         lambda xp, x: x * xp.sigmoid(xp.flip(x)),
-        lambda xp, x, g: (
-            g * xp.sigmoid(xp.flip(x)),
-            xp.flip(g * x) * xp.sigmoid(x) * xp.sigmoid(-x),
-        ),
+        lambda xp, x, g: (g * xp.sigmoid(xp.flip(x)), xp.flip(g * x) * xp.sigmoid(x) * xp.sigmoid(-x)),
     ),
 }
 BUGS = ("dropped term", "factor", "one row", "one element", "NaN")

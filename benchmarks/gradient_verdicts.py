@@ -73,7 +73,9 @@ def checks(name, bug, x, section, with_jax):
         g = torch.randn_like(reference(x))
         return {
             "check_reference": lambda: check_reference(f, reference, (x,)),
-            "torch.testing.assert_close": lambda: torch.testing.assert_close(results(f, x, g), results(reference, x, g)),
+            "torch.testing.assert_close": lambda: torch.testing.assert_close(
+                results(f, x, g), results(reference, x, g)
+            ),
             "twice the baseline's error": lambda: twice_the_baseline(f, reference, x, g),
         }
     locked = section == "locked"
@@ -128,7 +130,9 @@ def main():
     jobs = [(number, case, options.sections.split(","), not options.no_jax) for number, case in cases]
     counts = collections.defaultdict(collections.Counter)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for section, checker, bug, outcome, case in itertools.chain.from_iterable(pool.map(run_case, jobs, chunksize=4)):
+        for section, checker, bug, outcome, case in itertools.chain.from_iterable(
+            pool.map(run_case, jobs, chunksize=4)
+        ):
             counts[section, checker][bool(bug), outcome] += 1
             if options.verbose and checker.startswith("check_") and outcome != ("fail" if bug else "pass"):
                 print(section, checker, case, bug or "right", outcome, sep=" | ", flush=True)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ._features.compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._features.gradients.checks import GradResult, check_grads, check_jvp, check_vjp
     from ._features.reference.checks import check_autocast, check_devices, check_reference
-    from .plugin.marks import (
+    from .plugin.decorators import (
         requires,
         requires_amp,
         requires_api,
@@ -67,7 +67,7 @@ _HOMES = {
     "_features.compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
     "_features.gradients.checks": ("GradResult", "check_grads", "check_jvp", "check_vjp"),
     "_features.reference.checks": ("check_autocast", "check_devices", "check_reference"),
-    "plugin.marks": tuple(name for name in __all__ if name.startswith("requires")),
+    "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }
 
 if not TYPE_CHECKING:

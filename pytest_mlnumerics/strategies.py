@@ -23,7 +23,18 @@ from ._features.capabilities.requirements import dtype_problem
 from ._features.strategies import drawing, recipe, sizes
 from ._features.strategies.recipe import rebuild
 
-__all__ = ["devices", "dtypes", "indices", "jax_arrays", "ndarrays", "operands", "rebuild", "shapes", "tensors", "trees"]
+__all__ = [
+    "devices",
+    "dtypes",
+    "indices",
+    "jax_arrays",
+    "ndarrays",
+    "operands",
+    "rebuild",
+    "shapes",
+    "tensors",
+    "trees",
+]
 
 _P = ParamSpec("_P")
 _KINDS = {
@@ -113,7 +124,9 @@ def jax_arrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> 
 
 
 @_lazy
-def operands(signature: str, dtype: Any = "float32", *, dims: Mapping[str, Any] | None = None, **as_tensors: Any) -> st.SearchStrategy[Any]:
+def operands(
+    signature: str, dtype: Any = "float32", *, dims: Mapping[str, Any] | None = None, **as_tensors: Any
+) -> st.SearchStrategy[Any]:
     """A tuple of arrays with linked sizes, one dtype and one device: `operands("b t d, d h")`.
 
     A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
@@ -161,7 +174,9 @@ def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) 
 
 
 @_lazy
-def shapes(*, min_dims: int = 0, max_dims: int = 4, min_side: int = 1, max_side: int | None = None) -> st.SearchStrategy[Any]:
+def shapes(
+    *, min_dims: int = 0, max_dims: int = 4, min_side: int = 1, max_side: int | None = None
+) -> st.SearchStrategy[Any]:
     """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours (default: up to 129)."""
     return sizes.shape_strategy(min_dims, max_dims, min_side, max_side)
 
@@ -192,7 +207,13 @@ def devices(framework: str = "torch") -> st.SearchStrategy[Any]:
 
 @_lazy
 def indices(
-    size: int, shape: Any = None, dtype: Any = "int64", *, unique: bool = False, framework: str = "torch", device: Any = "cpu"
+    size: int,
+    shape: Any = None,
+    dtype: Any = "int64",
+    *,
+    unique: bool = False,
+    framework: str = "torch",
+    device: Any = "cpu",
 ) -> st.SearchStrategy[Any]:
     """Indices into an axis of length `size`, in one dimension by default. They repeat unless `unique`."""
     sizes.check_counts(size=size)

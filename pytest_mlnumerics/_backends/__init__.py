@@ -12,10 +12,11 @@ import numpy as np
 
 from .._core.errors import unknown
 from .._core.trees import Node, Walker
-from .numpy import ARRAYS as NUMPY
+from .numpy import ARRAYS, AUTODIFF
 from .protocols import Arrays, Autodiff, Runtime
 
 FRAMEWORKS = ("torch", "jax", "numpy")
+NUMPY: Arrays = ARRAYS
 _owners: dict[type, Arrays | None] = {}
 
 
@@ -28,11 +29,7 @@ def arrays(framework: str) -> Arrays:
 
 
 def autodiff(framework: str) -> Autodiff:
-    if framework == "numpy":
-        from .numpy import AUTODIFF
-
-        return AUTODIFF
-    return cast(Autodiff, _part(framework, "autodiff"))
+    return AUTODIFF if framework == "numpy" else cast(Autodiff, _part(framework, "autodiff"))
 
 
 def runtime(framework: str) -> Runtime:

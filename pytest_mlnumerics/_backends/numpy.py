@@ -81,7 +81,8 @@ class NumpyArrays(Arrays):
         return View(array, HOST, as_dtype(array.dtype), array.shape, "numpy", "cpu", None, mask)
 
     def describe(self, array: Any) -> tuple[DType | None, str]:
-        return (as_dtype(array.dtype) if type(array) is np.ndarray or np.isscalar(array) else None), "cpu"
+        plain = type(array) is np.ndarray or isinstance(array, np.generic)
+        return as_dtype(array.dtype) if plain else None, "cpu"
 
     def to_numpy(self, array: Any) -> Array:
         return np.asarray(array.toarray() if hasattr(array, "toarray") else array)

@@ -139,7 +139,8 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # slow to import, so only for the dtypes that need it
 
-    return np.dtype(getattr(ml_dtypes, name))
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return found
 
 
 FLOAT64, FLOAT32, FLOAT16, BOOL = map(as_dtype, ("float64", "float32", "float16", "bool"))

@@ -27,7 +27,9 @@ def random_factors(rng: np.random.Generator, like: Array) -> Array:
     return np.asarray(real + 1j * random_factors(rng, real) if like.dtype.kind == "c" else real)
 
 
-def noise(run: Run, values: Sequence[Array], wide: DType, step: float, rng: np.random.Generator, points: int) -> list[Array]:
+def noise(
+    run: Run, values: Sequence[Array], wide: DType, step: float, rng: np.random.Generator, points: int
+) -> list[Array]:
     """About one standard deviation of each output's rounding, from fourth differences at a relative `step`."""
 
     def on_grid(x: Array) -> Array:
@@ -44,7 +46,9 @@ def noise(run: Run, values: Sequence[Array], wide: DType, step: float, rng: np.r
     for point in range(points):
         window = [*window[-4:], run([x + (point - points // 2) * d for x, d in zip(centres, moves, strict=True)])]
         if len(window) == 5:
-            fourth = [np.abs((a - c) + (e - c) - 4 * ((b - c) + (d - c))) for a, b, c, d, e in zip(*window, strict=True)]
+            fourth = [
+                np.abs((a - c) + (e - c) - 4 * ((b - c) + (d - c))) for a, b, c, d, e in zip(*window, strict=True)
+            ]
             largest = list(map(np.fmax, largest, fourth)) if largest else fourth
     return [finite_size(x) / _FOURTH_DIFFERENCE_GAIN for x in largest]
 
@@ -64,7 +68,9 @@ def predicted_noise(
     predicted = []
     for total, own, output in zip(measured, fine, run(values), strict=True):
         in_float64 = total <= 32 * np.maximum(own, wide.eps * np.maximum(unit, np.abs(output)))
-        predicted.append(np.where(in_float64, np.maximum(total, own) * eps / wide.eps, total * max(1, eps / FLOAT32.eps)))
+        predicted.append(
+            np.where(in_float64, np.maximum(total, own) * eps / wide.eps, total * max(1, eps / FLOAT32.eps))
+        )
     return predicted
 
 

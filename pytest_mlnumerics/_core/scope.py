@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from .dtypes import DType
@@ -19,6 +19,7 @@ class Scope:
     """What a check may know about the running test. This base class is the scope outside pytest."""
 
     recording = False
+    tallies_examples = False  # whether someone will judge the count of inconclusive ones when the test ends
 
     def __init__(self) -> None:
         self.resolved: dict[Any, Tolerance] = {}
@@ -29,7 +30,7 @@ class Scope:
         self.examples = 0
         self.inconclusive: dict[int, str] = {}
         # The last false `allclose`: where it was tested, its repr and its report.
-        self.last_rejection: tuple[CodeType, int, str, str] | None = None
+        self.last_rejection: tuple[tuple[str, int], str, str] | None = None
 
     def tolerance_layers(self, dtype: DType, device: str) -> Sequence[Layer]:
         """The settings below a call's own, strongest first."""
@@ -38,10 +39,11 @@ class Scope:
     def capabilities(self) -> dict[str, Any]:
         return {}
 
-    @property
-    def tallies_examples(self) -> bool:
-        """Whether someone will judge the count of inconclusive examples when the test ends."""
-        return False
+    def skip(self, needed: Any, reason: str) -> NoReturn:
+        """Skip the running test, for a requirement that this machine does not meet."""
+        import unittest
+
+        raise unittest.SkipTest(reason)
 
     def record(self, check: str, usage: Any) -> None:
         """Take what one check used of its tolerance. Called only while `recording`."""

@@ -15,12 +15,7 @@ Amount: TypeAlias = float | Mapping[Any, float] | None
 
 PRESETS = ("scaled", "exact", "torch", "jax")
 _SCALED = {"float128": 1e-9, "float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-_TORCH = {
-    "float64": (1e-7, 1e-7),
-    "float32": (1.3e-6, 1e-5),
-    "float16": (1e-3, 1e-5),
-    "bfloat16": (1.6e-2, 1e-5),
-}
+_TORCH = {"float64": (1e-7, 1e-7), "float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 _JAX = {"float128": 1e-15, "float64": 1e-15, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
 DUST_CAP = 1e-5
 
@@ -108,9 +103,7 @@ def resolve(dtype: DType, device: str, layers: Iterable[Layer]) -> Tolerance:
         return Tolerance(base.rtol, base.atol, base.ulps, origin)
     if rtol is None or atol is None:
         sources.append(f"otherwise {origin}")
-    return Tolerance(
-        base.rtol if rtol is None else rtol, base.atol if atol is None else atol, None, ", ".join(sources)
-    )
+    return Tolerance(base.rtol if rtol is None else rtol, base.atol if atol is None else atol, None, ", ".join(sources))
 
 
 def scaled_atol(dtype: DType, rtol: float, scale: float, largest: float) -> float:

@@ -91,9 +91,9 @@ class Walker:
                 if depth > _DEEPEST:
                     raise ValueError(f"the trees are over {_DEEPEST:,} levels deep; do they contain themselves?")
                 seen[id(actual), id(expected)] = actual, expected
-                if isinstance(actual, tuple | list) and isinstance(expected, tuple | list):
-                    if left.kind != right.kind:  # a namedtuple facing a plain sequence
-                        left, right = (Node("sequence", dict(enumerate(x)), list) for x in (actual, expected))
+                if left.kind != right.kind and all(isinstance(x, tuple | list) for x in (actual, expected)):
+                    # A namedtuple facing a plain sequence.
+                    left, right = (Node("sequence", dict(enumerate(x)), list) for x in (actual, expected))
                 if problem := _mismatch(actual, left, expected, right):
                     yield Pair(path, actual, expected, problem)
                 if left.kind == right.kind:

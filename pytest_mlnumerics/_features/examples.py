@@ -17,6 +17,10 @@ def _build_context() -> Any:
     return control.current_build_context() if control and control.currently_in_test_context() else None
 
 
+def in_example() -> bool:
+    return _build_context() is not None
+
+
 def relax_deadline() -> None:
     """Switch off the running test's deadline, unless the user set it: JIT compilation would trip it."""
     context = _build_context()

@@ -57,9 +57,7 @@ class JaxArrays(Arrays):
             raise ValueError(f"JAX {jax.__version__} has no {dtype}; use another dtype or framework")
         narrowed = jax.dtypes.canonicalize_dtype(found)
         if narrowed != found:
-            raise ValueError(
-                f"JAX turns {dtype} into {narrowed} while x64 is off; use @pytest.mark.x64, or {narrowed}"
-            )
+            raise ValueError(f"JAX turns {dtype} into {narrowed} while x64 is off; use @pytest.mark.x64, or {narrowed}")
         return found
 
     def literal(self, values: str, dtype: DType, device: str) -> str:
@@ -69,6 +67,7 @@ class JaxArrays(Arrays):
     def open(self, value: Any) -> Node | None:
         if jax.tree_util.all_leaves([value]):
             return None
+        structure: Any
         found, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda x: x is not value)
         names = [getattr(path[0], "name", None) for path, _ in found]
         children = [child for _, child in found]
@@ -88,7 +87,7 @@ def _device_code(device: str) -> str:
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _has_data(array: Any) -> bool:

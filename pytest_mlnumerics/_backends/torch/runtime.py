@@ -57,7 +57,8 @@ class TorchRuntime:
         return str(device) if isinstance(device, torch.device) else None
 
     def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
-        return torch.autocast(torch.device(device).type, dtype and ARRAYS.dtype_object(dtype), dtype is not None)
+        low = None if dtype is None else ARRAYS.dtype_object(dtype)
+        return torch.autocast(torch.device(device).type, low, enabled=low is not None)
 
     def x64(self, enabled: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()

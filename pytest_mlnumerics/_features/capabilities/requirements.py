@@ -115,7 +115,9 @@ def _jax(version: str | None = None) -> Requirement:
     return _library("jax", version)
 
 
-def _cuda(*, count: int = 1, capability: Any = None, memory_gb: float | None = None, framework: str | None = None) -> Requirement:
+def _cuda(
+    *, count: int = 1, capability: Any = None, memory_gb: float | None = None, framework: str | None = None
+) -> Requirement:
     least = None if capability is None else _capability(capability)
     memory = None if memory_gb is None else checked_number("memory_gb", memory_gb)
     counted = _accelerators("cuda", ("cuda",), count, framework)
@@ -125,9 +127,13 @@ def _cuda(*, count: int = 1, capability: Any = None, memory_gb: float | None = N
         if least is None and memory is None:
             return  # reading the details would initialise CUDA
         devices = on.framework(framework).details("cuda")
-        suitable = [d for d in devices if (d.capability or (0, 0)) >= (least or (0, 0)) and (d.memory_gb or 0) >= (memory or 0)]
+        suitable = [
+            d for d in devices if (d.capability or (0, 0)) >= (least or (0, 0)) and (d.memory_gb or 0) >= (memory or 0)
+        ]
         if len(suitable) < count:
-            raise Missing(", ".join(f"{d.name} (capability {_dotted(d.capability)}, {d.memory_gb or 0:.0f} GB)" for d in devices))
+            raise Missing(
+                ", ".join(f"{d.name} (capability {_dotted(d.capability)}, {d.memory_gb or 0:.0f} GB)" for d in devices)
+            )
 
     extras = [f"capability {_dotted(least)}"] * bool(least) + [f"{memory_gb} GB"] * bool(memory)
     return Requirement(counted.capabilities, counted.needs + f" with {' and '.join(extras)}" * bool(extras), check)

@@ -60,7 +60,7 @@ class Closeness:
         self._unchecked_at = None
         if self._report:
             frame = scope.caller()
-            scope.current.last_rejection = frame.f_code, frame.f_lineno, repr(self), self._report
+            scope.current.last_rejection = ((frame.f_code.co_filename, frame.f_lineno), repr(self), self._report)
         return not self._report
 
     def __eq__(self, other: object) -> bool:

@@ -22,9 +22,9 @@ def likely_cause(found: ArrayMismatch) -> str | None:
     size = math.prod(found.expected.shape)
     positions = np.union1d(sample_positions(size), [miss.position for miss in found.misses.worst])
     actual, expected = _take(found.actual, positions), _take(found.expected, positions)
-    if not actual.any() and not any(found.misses.nans + found.misses.infinities):
-        if not largest_magnitude(found.actual) and (found.actual.dtype.inexact or size > 1):
-            return "actual is all zeros"
+    looks_zero = not actual.any() and not any(found.misses.nans + found.misses.infinities)
+    if looks_zero and (found.actual.dtype.inexact or size > 1) and not largest_magnitude(found.actual):
+        return "actual is all zeros"
     if region := _region(found):
         return region
     usable = np.isfinite(actual) & np.isfinite(expected)
@@ -53,9 +53,7 @@ def _explains(found: ArrayMismatch, actual: Array, expected: Array, predicted: A
     return bool((left_over <= rounding).all() and left_over.sum() < 0.2 * error.sum())
 
 
-def _predictions(
-    found: ArrayMismatch, positions: Array, actual: Array, expected: Array
-) -> Iterator[tuple[str, Array]]:
+def _predictions(found: ArrayMismatch, positions: Array, actual: Array, expected: Array) -> Iterator[tuple[str, Array]]:
     nonzero = expected != 0
     factor = float(np.median((actual[nonzero] / expected[nonzero]).real))
     if abs(factor + 1) <= default_rtol(found.rule.dtype):

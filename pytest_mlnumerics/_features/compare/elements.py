@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._backends.protocols import View
-from ..._core.blocks import Index, blocks
+from ..._core.blocks import blocks
 from ..._core.dtypes import FLOAT64, Array, DType, widen
 from ..._core.tolerances import DUST_CAP, Tolerance, scaled_atol
 from .scale import largest_magnitude, typical_magnitude
@@ -60,7 +60,6 @@ class Rule:
 class Block(NamedTuple):
     """Part of a comparison. An equal pair of non-finite values has error 0, an unequal one infinity."""
 
-    index: Index
     actual: Array
     expected: Array
     error: Array
@@ -82,7 +81,7 @@ def compared_blocks(actual: View, expected: View, rule: Rule, extra: Array | Non
                 same |= np.isnan(left) & np.isnan(right)
             error = np.where(finite, error, np.where(same, 0, math.inf))
             allowed = np.where(finite, allowed, 0)
-        yield Block(index, left, right, error, allowed, finite)
+        yield Block(left, right, error, allowed, finite)
 
 
 def distance(actual: Array, expected: Array) -> Array:
@@ -100,7 +99,7 @@ def ulps_apart(actual: Array, expected: Array, dtype: DType) -> Array:
     actual, expected = widen(actual), widen(expected)
     if "c" in (actual.dtype.kind, expected.dtype.kind):
         parts = (ulps_apart(part(actual), part(expected), dtype) for part in (np.real, np.imag))
-        return np.maximum(*parts)  # type: ignore[no-any-return]
+        return np.maximum(*parts)
     (left_base, left_rest), (right_base, right_rest) = _ordinal(actual, dtype), _ordinal(expected, dtype)
     return np.abs((left_base - right_base) + (left_rest - right_rest))  # type: ignore[no-any-return]
 

@@ -186,7 +186,8 @@ def _compare_leaves(path: Path, left: Any, right: Any, options: Options) -> Mism
     if actual.shape != expected.shape:
         return Mismatch(path, f"shapes differ: {actual.shape} and {expected.shape}", True)
     if actual.mask is not None or expected.mask is not None:
-        differing = np.logical_xor(*(False if v.mask is None else v.mask for v in (actual, expected)))
+        masks = [np.False_ if view.mask is None else view.mask for view in (actual, expected)]
+        differing = masks[0] ^ masks[1]
         if differing.any():
             return Mismatch(path, f"masks differ in {differing.sum():,} of {differing.size:,} elements")
     found = compare_values(actual, expected, dtype, options)

@@ -99,7 +99,9 @@ def check_vjp(
     return _check_rule("rev", f, f_vjp, args, checked_options(1, None, atol, rtol, eps, 0)[2], err_msg)
 
 
-def checked_options(order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any) -> tuple[int, tuple[str, ...] | None, Settings]:
+def checked_options(
+    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any
+) -> tuple[int, tuple[str, ...] | None, Settings]:
     for name, value, least in (("order", order, 1), ("seed", seed, 0)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an int, not {value!r}")
@@ -123,14 +125,24 @@ def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err
     with counted_example():
         program = _program(WithRule, f, args, needs_autodiff=False)
         program.rule = rule
-        with _explained_failures(f"{err_msg}\n" * bool(err_msg) + ("check_vjp" if mode == "rev" else "check_jvp")), program.running():
+        with (
+            _explained_failures(f"{err_msg}\n" * bool(err_msg) + ("check_vjp" if mode == "rev" else "check_jvp")),
+            program.running(),
+        ):
             result = _Check(settings, 1, (mode,)).run(program)
             own = Subject(program, None)
             _exercise(own, mode)
             with program.precision(None):
                 expected = program.run(program.build(own.values, None))
                 message = f"{err_msg}\nthe rule's own output is not f's".strip()
-                assert_close(program.rule_output, expected, rtol=settings.rtol, atol=settings.atol, check_dtype=False, err_msg=message)
+                assert_close(
+                    program.rule_output,
+                    expected,
+                    rtol=settings.rtol,
+                    atol=settings.atol,
+                    check_dtype=False,
+                    err_msg=message,
+                )
             return result
 
 
@@ -140,9 +152,15 @@ def _program(kind: type[_P], f: Any, args: Any, *, needs_autodiff: bool) -> _P:
     if framework == "numpy" and _backends.installed("jax"):
         framework = "jax"
     elif framework == "numpy" and needs_autodiff:
-        raise TypeError("args hold no torch tensor, so they are for JAX, which is not installed; pass tensors or install it")
+        raise TypeError(
+            "args hold no torch tensor, so they are for JAX, which is not installed; pass tensors or install it"
+        )
     program = kind(f, args, framework, numbers=_backends.autodiff(framework).differentiates_numbers)
-    if needs_autodiff and any(leaf.number for leaf in program.inputs) and not all(leaf.number for leaf in program.inputs):
+    if (
+        needs_autodiff
+        and any(leaf.number for leaf in program.inputs)
+        and not all(leaf.number for leaf in program.inputs)
+    ):
         try:
             with program.running():
                 _supported(Subject(program, None), MODES, named=False)
@@ -229,7 +247,9 @@ class _Check:
             if order < self.order:
                 level = self._next(level)
 
-    def _next(self, level: list[tuple[Subject, tuple[str, ...], list[str]]]) -> list[tuple[Subject, tuple[str, ...], list[str]]]:
+    def _next(
+        self, level: list[tuple[Subject, tuple[str, ...], list[str]]]
+    ) -> list[tuple[Subject, tuple[str, ...], list[str]]]:
         following, lacking = [], None
         for own, chain, modes in level:
             nests = own.program.autodiff.nests_forward_mode

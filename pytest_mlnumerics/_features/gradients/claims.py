@@ -78,7 +78,9 @@ class Claim:
         size, errors = np.abs(weights[used]), np.abs(weights[used]) * slopes.error[used]
         bound = float(errors.sum())
         likely = min(bound, 2 * norm(errors))
-        return Trial(self.along(weights, direction), dot(weights, slopes.value), float(size @ slopes.gap[used]), bound, likely)
+        return Trial(
+            self.along(weights, direction), dot(weights, slopes.value), float(size @ slopes.gap[used]), bound, likely
+        )
 
     def is_suspicious(self, weights: Array, direction: Array, trial: Trial) -> bool:
         """Whether the miss is more than rounding on both sides is likely to cause."""

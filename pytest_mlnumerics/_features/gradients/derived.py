@@ -31,7 +31,9 @@ class Derivative(Program):
         def seed(leaf: Leaf) -> Leaf:
             values = np.where(np.isfinite(leaf.values), leaf.dtype.round(random_factors(rng, leaf.values)), 0)
             # A backward pass must be differentiable in its incoming gradient too.
-            return replace(leaf, name=f"the incoming {kind} for {leaf.name}", values=values, layout=None, checked=mode == "rev")
+            return replace(
+                leaf, name=f"the incoming {kind} for {leaf.name}", values=values, layout=None, checked=mode == "rev"
+            )
 
         self.inputs = [*inner, *map(seed, seeded)]
 

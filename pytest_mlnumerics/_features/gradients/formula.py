@@ -141,10 +141,15 @@ class _Examination:
 
     def _directions(self) -> Iterator[tuple[str, Array]]:
         for relative in (True, False):
-            yield "a random direction", self._direction(random_factors(self.settings.rng, self.values), relative=relative)
+            yield (
+                "a random direction",
+                self._direction(random_factors(self.settings.rng, self.values), relative=relative),
+            )
         # Errors add up along the gradient's own signs. Tied elements also move together, and stay tied.
         reverse = next((claim for claim in self.claims if claim.mode == "rev"), None)
-        signs = np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.answer(self.signs) < 0, -2.0, 2.0)
+        signs = (
+            np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.answer(self.signs) < 0, -2.0, 2.0)
+        )
         yield "the signs of the gradient", self._direction(signs, relative=False)
 
     def _require_finite(self, claim: Claim) -> None:
@@ -167,7 +172,9 @@ class _Examination:
         where = f"{element_name(claim.leaf, position)} = {self.values[position]:.9g}"
         if math.isinf(claimed):
             raise CannotTell(f"the derivative is infinite at {where}; move the argument off the edge of the domain")
-        raise WrongDerivative(claim.mode, f"the derivative with respect to {claim.leaf.name} is NaN", f"worst element: {where}")
+        raise WrongDerivative(
+            claim.mode, f"the derivative with respect to {claim.leaf.name} is NaN", f"worst element: {where}"
+        )
 
     def _read(self, name: str, along: Array) -> None:
         subject = self.subject
@@ -207,7 +214,10 @@ class _Examination:
                 yield self.signs * ~smooth, True
         if reading.name in (_RADIAL, _UNIFORM):
             # Norms and softmaxes are flat along these, so that a dropped term is all that a sum shows.
-            yield (np.sign(self.subject.base) if reading.name == _RADIAL else 1.0) * smooth * np.isfinite(slopes.error), True
+            yield (
+                (np.sign(self.subject.base) if reading.name == _RADIAL else 1.0) * smooth * np.isfinite(slopes.error),
+                True,
+            )
         clear = smooth & (size > slopes.error)
         if clear.any():
             yield np.where(clear, np.clip(slopes.value / typical_size(size[clear]) / 2, -1, 1), 0), True
@@ -234,5 +244,8 @@ class _Examination:
         for claim in self.claims:
             if claim.mode == "rev":
                 largest = int(np.abs(claim.answer(self.signs)).argmax())
-                for position, weights in [*search.screen(claim, reading.along, reading.slopes, self.signs), (largest, self.signs)]:
+                for position, weights in [
+                    *search.screen(claim, reading.along, reading.slopes, self.signs),
+                    (largest, self.signs),
+                ]:
                     search.confirm(claim, position, weights)

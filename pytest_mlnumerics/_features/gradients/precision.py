@@ -26,7 +26,9 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
     """Raise if the outputs themselves are lost, so that their derivative means nothing."""
     broken = np.isnan(own.base)
     if wide is not None:
-        fits = np.concatenate([np.abs(wide.base[s]) <= y.dtype.largest for y, s in zip(own.outputs, own.spans, strict=True)])
+        fits = np.concatenate(
+            [np.abs(wide.base[s]) <= y.dtype.largest for y, s in zip(own.outputs, own.spans, strict=True)]
+        )
         lost = (fits & ~np.isfinite(own.base)) | _collapsed(own, wide)
         if lost.any():
             position = int(lost.argmax())
@@ -87,7 +89,9 @@ def check_precision(own: Subject, wide: Subject, mode: str, settings: Settings) 
     return used
 
 
-def _compare(own: Subject, wide: Subject, mode: str, indices: list[int], ask: _Ask, questions: list[Array], settings: Settings) -> float:
+def _compare(
+    own: Subject, wide: Subject, mode: str, indices: list[int], ask: _Ask, questions: list[Array], settings: Settings
+) -> float:
     dtype, used = coarsest(own), 0.0
     scales = [0.0] * len(indices)
     unit = min(1.0, float(finite_size(wide.base).max()))
@@ -99,9 +103,13 @@ def _compare(own: Subject, wide: Subject, mode: str, indices: list[int], ask: _A
             held = leaf.dtype if mode == "rev" else dtype
             size = finite_size(truth)
             scales[number] = max(scales[number], float(size.max(initial=0)))
-            error = np.where(size > held.largest / 2, 0, np.nan_to_num(np.abs(found - truth), nan=np.inf, posinf=np.inf))
+            error = np.where(
+                size > held.largest / 2, 0, np.nan_to_num(np.abs(found - truth), nan=np.inf, posinf=np.inf)
+            )
             atol, rtol = settings.explicit(leaf.dtype)
-            allowed = (4 * dtype.eps * scales[number] + 4 * dtype.subnormal if atol is None else atol) + (rtol or 0) * size
+            allowed = (4 * dtype.eps * scales[number] + 4 * dtype.subnormal if atol is None else atol) + (
+                rtol or 0
+            ) * size
             if atol is None and rtol is not None:
                 allowed = rtol * size + min(rtol, 4 * dtype.eps) * scales[number] + dtype.subnormal
             if atol is None and (rtol is None or rtol >= dtype.eps) and (error > allowed).any():
@@ -137,7 +145,9 @@ def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: fl
     jumps = rounding.jumps(run, values, eps, rng)
     # Beyond this a saturated term no longer moves in the wide run, so its noise does not show.
     unseen = unit * min(precision.eps**0.6, eps)
-    return [6 * np.maximum(n, np.median(n) if n.size else 0) + 2 * j + unseen for n, j in zip(noise, jumps, strict=True)]
+    return [
+        6 * np.maximum(n, np.median(n) if n.size else 0) + 2 * j + unseen for n, j in zip(noise, jumps, strict=True)
+    ]
 
 
 def check_layouts(own: Subject, settings: Settings) -> None:
@@ -149,7 +159,9 @@ def check_layouts(own: Subject, settings: Settings) -> None:
         for output, span in zip(own.outputs, own.spans, strict=True):
             layout = named_layout(name, output.values.shape)
             weights[span] = flat(layout.view(layout.fill(unflat(signs[span], output.values))))
-        same = all(named_layout(name, y.values.shape) == named_layout("contiguous", y.values.shape) for y in own.outputs)
+        same = all(
+            named_layout(name, y.values.shape) == named_layout("contiguous", y.values.shape) for y in own.outputs
+        )
         if same or not np.array_equal(weights, own.cotangent(weights)):
             continue
         expected = plain if np.array_equal(weights, signs) else own.pull(weights)
@@ -157,14 +169,18 @@ def check_layouts(own: Subject, settings: Settings) -> None:
         try:
             gradients = own.pull(weights, layout=name)
         except Exception as error:
-            raise WrongDerivative("rev", f"the backward pass raises for {described}", f"{type(error).__name__}: {error}") from error
+            raise WrongDerivative(
+                "rev", f"the backward pass raises for {described}", f"{type(error).__name__}: {error}"
+            ) from error
         for index, found in gradients.items():
             misses = np.nan_to_num(np.abs(found - expected[index]), nan=np.inf) * np.isfinite(expected[index])
             sizes = np.abs(np.concatenate([plain[index], expected[index]]))
             allowed = 16 * eps * sizes[np.isfinite(sizes)].max(initial=0)
             if (misses > allowed).any():
                 # Another layout may sum in another order. Rescaling shows how much rounding can differ.
-                noise = [np.abs(own.pull(weights * k)[index] / k - expected[index]) for k in (0.75, 1.25, 1.375, 0.8125)]
+                noise = [
+                    np.abs(own.pull(weights * k)[index] / k - expected[index]) for k in (0.75, 1.25, 1.375, 0.8125)
+                ]
                 if (misses > allowed + 8 * np.nan_to_num(noise, posinf=0).max()).any():
                     leaf, worst = own.program.inputs[index], int(np.nan_to_num(misses).argmax())
                     raise WrongDerivative(

@@ -113,7 +113,9 @@ def confirm(claim: Claim, position: int, weights: Array) -> None:
     subject = claim.subject
     values = flat(subject.values[claim.index])
     along = np.zeros_like(values)
-    along[position] = size = direction(values[position : position + 1], np.array([2.0]), subject.dtype(claim.index), relative=True)[0]
+    along[position] = size = direction(
+        values[position : position + 1], np.array([2.0]), subject.dtype(claim.index), relative=True
+    )[0]
     if not size:
         return
     slopes = subject.slopes(claim.index, along, steps_for(claim, along[position : position + 1]))
@@ -127,7 +129,9 @@ def confirm(claim: Claim, position: int, weights: Array) -> None:
         trial = claim.trial(cotangent, along, slopes)
         if claim.is_refuted(cotangent, along, trial):
             if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > subject.dtype(claim.index).largest:
-                raise CannotTell(f"the derivative for {element_name(claim.leaf, position)} overflows; use smaller values")
+                raise CannotTell(
+                    f"the derivative for {element_name(claim.leaf, position)} overflows; use smaller values"
+                )
             where = f"worst element: {element_name(claim.leaf, position)} = {values[position]:.9g}"
             raise wrong(claim, cotangent, along, trial, where, size)
 

@@ -76,7 +76,9 @@ class Subject:
         weights = np.where(np.isfinite(self.base), weights, 0)
         return self._join([y.dtype.part.round(weights[span]) for y, span in zip(self.outputs, self.spans, strict=True)])
 
-    def pull(self, weights: Array, values: Sequence[Array] | None = None, layout: str = "contiguous") -> dict[int, Array]:
+    def pull(
+        self, weights: Array, values: Sequence[Array] | None = None, layout: str = "contiguous"
+    ) -> dict[int, Array]:
         """The claimed gradient of `weights @ outputs`, by input.
 
         It runs the forward pass anew, since some kernels overwrite what they saved.
@@ -88,7 +90,10 @@ class Subject:
                 for y, span in zip(self.outputs, self.spans, strict=True)
             ]
             gradients = program.vjp(program.build(values or self.values, self.precision), cotangents)
-            return {i: flat(conjugate(self._read(g, self.values[i]))) for i, g in zip(program.checked, gradients, strict=True)}
+            return {
+                i: flat(conjugate(self._read(g, self.values[i])))
+                for i, g in zip(program.checked, gradients, strict=True)
+            }
 
     def push(self, index: int, along: Array, values: Sequence[Array] | None = None) -> Array:
         """The claimed slope of every output along a direction in one input."""
@@ -124,7 +129,11 @@ class Subject:
                 inside = float(np.sort(relative[:: max(1, relative.size // 1021)])[-1 - relative[:1021].size // 10])
                 # Anything rougher than float32 is the function's own shape, which the ladder deals with.
                 own = max(own, inside if inside < 100 * FLOAT32.eps else 0, _eps_of(nearby[span]))
-            found.eps[span], found.subnormal[span], found.shared[span] = own, output.dtype.subnormal, own * typical / 2
+            found.eps[span], found.subnormal[span], found.shared[span] = (
+                own,
+                output.dtype.subnormal,
+                own * typical / 2,
+            )
         return found
 
     def _read(self, array: Any, like: Array) -> Array:

@@ -124,9 +124,14 @@ class SensitivityBudget:
         for tried in range(1, rounding.JITTERS + 1):
             near = [rounding.jitter(x, FLOAT64, 1.5 * self.dtype.eps, rng) for x in values]
             moved = self.plain.attempt(self.true, list(self.cotangents), near)
-            worst = [np.maximum(w, _error(y, t.values)) for w, y, t in zip(worst, moved, self.true.values(), strict=True)]
+            worst = [
+                np.maximum(w, _error(y, t.values)) for w, y, t in zip(worst, moved, self.true.values(), strict=True)
+            ]
             if tried in (2, rounding.JITTERS):
-                found = {name: 2 * rounding.among_like(w, t.values) for w, (name, t) in zip(worst, self.true.items(), strict=True)}
+                found = {
+                    name: 2 * rounding.among_like(w, t.values)
+                    for w, (name, t) in zip(worst, self.true.items(), strict=True)
+                }
                 yield Allowance(found, found)
 
 
@@ -142,4 +147,4 @@ def _underflow(dtype: DType) -> float:
 
 def _is_biased(mean_error: Array, explained: Array) -> bool:
     """Whether most elements are steadily further off than rounding puts them, as with a different eps."""
-    return 2 * np.count_nonzero(mean_error > explained) > max(np.count_nonzero(mean_error), 1)
+    return 2 * int(np.count_nonzero(mean_error > explained)) > max(int(np.count_nonzero(mean_error)), 1)

@@ -12,11 +12,12 @@ import numpy as np
 
 from ... import _backends
 from ..._backends import owner, trees
+from ..._core import scope
 from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, coarser
 from ..._core.errors import unknown
 from ..._core.tolerances import checked_number
 from ..capabilities import machine
-from ..capabilities.requirements import device_problem
+from ..capabilities.requirements import device_problem, on_device
 from ..compare.engine import Options, options_from_keywords
 from ..examples import counted_example
 from ..program import Leaf, Program, as_arguments, framework_of
@@ -59,7 +60,12 @@ def check_reference(
 
 
 def check_devices(
-    f: Callable[..., Any], args: Any, devices: Sequence[Any] | None = None, *, grads: bool | None = None, **closeness: Any
+    f: Callable[..., Any],
+    args: Any,
+    devices: Sequence[Any] | None = None,
+    *,
+    grads: bool | None = None,
+    **closeness: Any,
 ) -> None:
     """Check outputs and gradients on each available device against the CPU, with `check_reference`'s budget.
 
@@ -75,7 +81,9 @@ def check_devices(
         usable = [device for device in wanted if device_problem(found, device) is None]
         if not usable:
             needs = " or ".join(wanted) or "an accelerator"
-            raise unittest.SkipTest(f"check_devices needs {needs} to compare with the CPU; found {found.summary}")
+            reason = f"check_devices needs {needs} to compare with the CPU; found {found.summary}"
+            needed = on_device(wanted[0] if wanted else "cuda", framework)
+            scope.current.skip(needed, reason)
         for device in usable:
             there, here = (Program(f, args, framework, device=where) for where in (device, "cpu"))
             _against_baseline(f"{title} on {device}", there, here, grads, 2.0, options)
@@ -132,7 +140,9 @@ def _with_loss_scaling(side: Side, cotangents: dict[str, Array], exponent: int) 
     """As GradScaler does it: start high, and back off while a gradient overflows."""
     for scale in (2.0**e for e in range(exponent, -exponent // 2 - 1, -2)):
         found = side.results({name: values * scale for name, values in cotangents.items()})
-        found |= {name: replace(leaf, values=leaf.values / scale) for name, leaf in found.items() if name not in cotangents}
+        found |= {
+            name: replace(leaf, values=leaf.values / scale) for name, leaf in found.items() if name not in cotangents
+        }
         if all(np.isfinite(leaf.values).all() for name, leaf in found.items() if name not in cotangents):
             break
     return found
@@ -202,7 +212,9 @@ def _widest(program: Program) -> Iterator[Side]:
     yield Side(program)
 
 
-def _against_baseline(title: str, f: Program, reference: Program, grads: bool | None, factor: float, options: Options) -> None:
+def _against_baseline(
+    title: str, f: Program, reference: Program, grads: bool | None, factor: float, options: Options
+) -> None:
     __tracebackhide__ = True
     notes = pair_parameters(f, reference, grads=False if reference.framework == "numpy" else grads)
     for truth in _widest(reference):
@@ -217,7 +229,7 @@ def _against_baseline(title: str, f: Program, reference: Program, grads: bool | 
         base_tree = baseline.tree()[0]
     except Exception:  # it lacks the arguments' dtype, as NumPy's linear algebra lacks float16
         baseline, base_tree = truth, true_tree
-        options, notes = replace(options, check_dtype=False), [*notes, "The reference refuses the arguments' dtypes."]
+        options, notes = (replace(options, check_dtype=False), [*notes, "The reference refuses the arguments' dtypes."])
     hint = "\nIf f has no backward pass, pass grads=False."
     try:
         tree, has_gradient = Side(f).tree()
@@ -238,7 +250,9 @@ def _against_baseline(title: str, f: Program, reference: Program, grads: bool | 
             ours = side.results(cotangents)
         notes += [f"No output of f has a gradient. {hint.strip()}"] * (not any(has_gradient.values()))
     if truth.precision is not FLOAT64 and any(leaf.dtype.part is not FLOAT64 for leaf in reference.inputs):
-        notes.append(f"The reference refuses float64, so the truth is its run in {truth.precision or 'the given dtypes'}.")
+        notes.append(
+            f"The reference refuses float64, so the truth is its run in {truth.precision or 'the given dtypes'}."
+        )
     budget = None if _is_explicit(options) else BaselineBudget(truth, baseline, true, base, cotangents, factor)
     dtypes = {name: leaf.dtype for name, leaf in ours.items()}
     Contest(title, f.framework, ours, true, base, dtypes, budget, options, notes).judge()

@@ -14,11 +14,14 @@ from ..._core.trees import render, type_name
 from ..compare.assertions import run_comparison
 from ..compare.engine import Mismatch, options_from_keywords
 from ..compare.report import report
+from ..examples import in_example
 from . import golden_file
 
 
 def golden_path(test_file: Path, test_id: str, name: str | None) -> Path:
     """The hash keeps apart the ids that differ only in case, or in characters that a file name cannot hold."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}; assert_golden takes one tree")
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", f"{test_id} {name or ''}").strip("-")[:80]
     digest = hashlib.sha256(ascii((test_id, name)).encode()).hexdigest()[:10]
     return test_file.parent / "goldens" / test_file.stem / f"{readable}.{digest}.safetensors"
@@ -27,6 +30,11 @@ def golden_path(test_file: Path, test_id: str, name: str | None) -> Path:
 def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bool) -> bool:
     """Return whether the file was written."""
     __tracebackhide__ = True
+    if in_example():
+        raise ValueError(
+            "assert_golden cannot run under @given: each example has other inputs, and a golden file holds one result."
+            " Use fixed inputs, or check_reference"
+        )
     options, err_msg = options_from_keywords(closeness)
     leaves = _flatten(tree)
     stored = golden_file.read(file) if file.exists() else None
@@ -38,7 +46,9 @@ def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bo
     if comparison.mismatches:
         mismatches = tuple(map(_unwrap, comparison.mismatches))
         advice = "not written" if update else "if the change is right, run pytest with --mlnumerics-update"
-        raise AssertionError(f"{report(comparison._replace(mismatches=mismatches), err_msg)}\ngolden file: {file} ({advice})")
+        raise AssertionError(
+            f"{report(comparison._replace(mismatches=mismatches), err_msg)}\ngolden file: {file} ({advice})"
+        )
     content = golden_file.encode(leaves) if update else b""
     changed = update and (stored is None or content != golden_file.encode(stored))
     if changed:
@@ -73,5 +83,7 @@ def _flatten(tree: Any) -> dict[str, Any]:
         elif node := trees.open(leaf):
             add(where, f"<empty {node.kind}>")
         else:
-            raise TypeError(f"a golden file cannot hold the {type_name(leaf)} at tree{where}; pass arrays, numbers, strings and None")
+            raise TypeError(
+                f"a golden file cannot hold the {type_name(leaf)} at tree{where}; pass arrays, numbers, strings and None"
+            )
     return found

@@ -41,7 +41,9 @@ def read(file: Path) -> dict[str, Any]:
                 tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
                 if _digest(content["leaves"], tensors) != content["sha256"]:
                     raise ValueError("its checksum does not match")
-                return {path: _decode(entry, tensors.get(_tensor_name(path))) for path, entry in content["leaves"].items()}
+                return {
+                    path: _decode(entry, tensors.get(_tensor_name(path))) for path, entry in content["leaves"].items()
+                }
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"the golden file {file} is damaged, or is not a golden file ({error!r})."

@@ -20,9 +20,14 @@ from ..program import Leaf, Program
 def pair_parameters(ours: Program, reference: Program, *, grads: bool | None) -> list[str]:
     """Give each reference input the dtype of its namesake. Return notes on those whose values differ."""
     own, theirs = ({leaf.name: leaf for leaf in program.inputs} for program in (ours, reference))
-    shapes = [{(name, leaf.values.shape) for name, leaf in side.items() if leaf.checked or name in other} for side, other in ((own, theirs), (theirs, own))]
+    shapes = [
+        {(name, leaf.values.shape) for name, leaf in side.items() if leaf.checked or name in other}
+        for side, other in ((own, theirs), (theirs, own))
+    ]
     if grads is not False and shapes[0] != shapes[1]:
-        only = [", ".join(f"{name} {shape}" for name, shape in sorted(a - b)) or "none" for a, b in (shapes, shapes[::-1])]
+        only = [
+            ", ".join(f"{name} {shape}" for name, shape in sorted(a - b)) or "none" for a, b in (shapes, shapes[::-1])
+        ]
         raise ValueError(
             f"parameters are paired by name and shape, and these have no partner. In f: {only[0]}."
             f" In the reference: {only[1]}. Name them alike, pass them in args, or use grads=False"
@@ -34,7 +39,9 @@ def pair_parameters(ours: Program, reference: Program, *, grads: bool | None) ->
             reference.inputs[index] = replace(leaf, values=values, dtype=partner.dtype, checked=partner.checked)
             if not np.array_equal(values, partner.values, equal_nan=True):
                 differing.append(leaf.name)
-    return [f"The modules hold different values for {', '.join(differing)}; load one's state_dict into the other."] * bool(differing)
+    return [
+        f"The modules hold different values for {', '.join(differing)}; load one's state_dict into the other."
+    ] * bool(differing)
 
 
 def check_structure(title: str, ours: Any, baseline: Any, truth: Any) -> None:
@@ -60,15 +67,21 @@ def check_structure(title: str, ours: Any, baseline: Any, truth: Any) -> None:
                 raise AssertionError(f"{title}: {name} must match exactly: {report(comparison)}")
 
 
-def check_leaves(title: str, ours: Mapping[str, Leaf], base: Mapping[str, Leaf], *, dtypes: bool, in_numpy: bool = False) -> None:
+def check_leaves(
+    title: str, ours: Mapping[str, Leaf], base: Mapping[str, Leaf], *, dtypes: bool, in_numpy: bool = False
+) -> None:
     __tracebackhide__ = True
     for name, theirs in base.items():
         own = ours[name]
         if own.values.shape != theirs.values.shape:
-            raise AssertionError(f"{title}: {name}: shapes differ: {own.values.shape} and the reference's {theirs.values.shape}")
+            raise AssertionError(
+                f"{title}: {name}: shapes differ: {own.values.shape} and the reference's {theirs.values.shape}"
+            )
         # NumPy promotes bfloat16 and float8, which it only borrows, where the other frameworks do not.
         promoted = in_numpy and own.dtype.numpy.kind not in "fc" and theirs.dtype.eps <= FLOAT32.eps
-        if own.dtype.is_complex != theirs.dtype.is_complex or (dtypes and own.dtype is not theirs.dtype and not promoted):
+        if own.dtype.is_complex != theirs.dtype.is_complex or (
+            dtypes and own.dtype is not theirs.dtype and not promoted
+        ):
             raise AssertionError(f"{title}: {name}: dtypes differ: {own.dtype} and the reference's {theirs.dtype}")
 
 
@@ -77,7 +90,9 @@ def output_names(ours: list[str], theirs: list[str]) -> dict[str, str]:
     return dict(zip((n for n in ours if n not in theirs), (n for n in theirs if n not in ours), strict=True))
 
 
-def shared_cotangents(ours: Mapping[str, Leaf], true: Mapping[str, Leaf], differentiable: Mapping[str, bool]) -> dict[str, Array]:
+def shared_cotangents(
+    ours: Mapping[str, Leaf], true: Mapping[str, Leaf], differentiable: Mapping[str, bool]
+) -> dict[str, Array]:
     rng = np.random.default_rng(0)
     found = {}
     for name, leaf in true.items():

@@ -54,7 +54,9 @@ class Contest:
         }
         wrong = self._mismatches(list(missing), lenient, quiet)
         if wrong:
-            raise AssertionError(self._report(f"{len(wrong)} of {len(self.true)} results are wrong", missing, wrong, allowance))
+            raise AssertionError(
+                self._report(f"{len(wrong)} of {len(self.true)} results are wrong", missing, wrong, allowance)
+            )
         if missing:
             headline = (
                 "inconclusive. The results are within the baseline's error, but rounding does not explain that error."
@@ -78,11 +80,17 @@ class Contest:
         )
 
     def _mismatches(self, names: list[str], extra: Mapping[str, Array], options: Options) -> dict[str, ArrayMismatch]:
-        found = {name: compare_values(*self._views(name), self.dtypes[name], options, extra.get(name)) for name in names}
+        found = {
+            name: compare_values(*self._views(name), self.dtypes[name], options, extra.get(name)) for name in names
+        }
         return {name: mismatch for name, mismatch in found.items() if mismatch}
 
     def _report(
-        self, headline: str, missing: Mapping[str, ArrayMismatch], wrong: Mapping[str, ArrayMismatch], allowance: Allowance
+        self,
+        headline: str,
+        missing: Mapping[str, ArrayMismatch],
+        wrong: Mapping[str, ArrayMismatch],
+        allowance: Allowance,
     ) -> str:
         rows = [["at the worst element of", "dtype", "our error", "baseline's", "budget", ""]]
         for name in self.true:

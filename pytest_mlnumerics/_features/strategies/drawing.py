@@ -42,7 +42,7 @@ class Request:
             recipe.checked_layout(framework, layout, self.values.unique)
         self.elements = self._elements(dtype) if _is_fixed(dtype) else None
         if _is_fixed(requires_grad):
-            recipe.check_requires_grad(framework, self.elements and self.elements.dtype, requires_grad)
+            recipe.check_requires_grad(framework, self.elements.dtype if self.elements else None, requires_grad)
         if _is_fixed(device):
             self.device = recipe.checked_device(framework, device)
             # Start the device now: inside a draw, that would trip the health check for slow generation.
@@ -112,6 +112,7 @@ def _default_shapes(min_dims: int, max_dims: int, most: int) -> st.SearchStrateg
 def _edits(elements: Elements) -> st.SearchStrategy[list[tuple[int, Any]]]:
     """A few single elements that Hypothesis chooses, and shrinks, by itself."""
     low, high = elements.window
+    choices: list[st.SearchStrategy[Any]]
     if not elements.dtype.inexact:
         choices = [st.integers(low, high)]
     else:

@@ -47,7 +47,9 @@ class Elements:
         """The edge values in range, simplest first."""
         dtype, low, high = self.range.dtype, self.range.low, self.range.high
         if not dtype.inexact:
-            return [x for x in dict.fromkeys((0, 1, -1, high, low, high - 1, low + 1, high // 2 + 1)) if low <= x <= high]
+            return [
+                x for x in dict.fromkeys((0, 1, -1, high, low, high - 1, low + 1, high // 2 + 1)) if low <= x <= high
+            ]
         tiny, huge = math.sqrt(dtype.smallest_normal) * dtype.eps, 2 * math.sqrt(dtype.largest)
         sizes = (0.0, 1.0, 100.0, 1000.0, huge, dtype.largest, dtype.eps, tiny, dtype.smallest_normal, dtype.subnormal)
         signed = [sign * size for size in sizes for sign in (1, -1)]
@@ -99,9 +101,10 @@ class Elements:
         low, high = self.window
         single = self.dtype.eps > 1e-10
         uniform = functools.partial(rng.random, size, np.float32 if single else np.float64)
-        centred = uniform()
+        centred: Array = uniform()
         centred -= 0.5
         kind = rng.integers(8)
+        values: Array
         if kind < 3:  # bell-shaped, at a scale from tiny to large
             centred += uniform()
             centred -= 0.5
@@ -157,4 +160,4 @@ class Elements:
             wider = Range(dtype, max(self.range.first, low - size), min(self.range.last, high + size))
             return [Range(dtype, low, high), wider]
         signed = ((max(low, SMALLEST), high), (low, min(high, -SMALLEST)), (low, high))
-        return [Range.within(dtype, *bounds, False, False) for bounds in signed]
+        return [Range.within(dtype, start, end, False, False) for start, end in signed]

@@ -79,7 +79,9 @@ def elements_for(values: Values, dtype: DType, flushes_subnormals: bool) -> Elem
         normal = allowed.without_subnormal_ends()
         allowed = normal if flushes_subnormals or (normal.count > 0 and (normal.low or normal.high)) else allowed
     if allowed.count < 1:
-        raise ValueError(f"no {dtype} value lies between min_value={low} and max_value={high}; widen them, or use a wider dtype")
+        raise ValueError(
+            f"no {dtype} value lies between min_value={low} and max_value={high}; widen them, or use a wider dtype"
+        )
     unbounded = [
         sign * math.inf
         for sign, bound, excluded in ((1, high, values.exclude_max), (-1, low, values.exclude_min))
@@ -105,7 +107,9 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
         raise ValueError(f"shape must be a tuple of ints from 0 up, or a strategy for one, not {shape!r}")
     sides = tuple(map(int, sides))
     if math.prod(max(side, 1) for side in sides) > MOST_ELEMENTS or len(sides) > 32:
-        raise ValueError(f"shape {sides} is past the limit of {MOST_ELEMENTS:,} elements in 32 dimensions; use a smaller one")
+        raise ValueError(
+            f"shape {sides} is past the limit of {MOST_ELEMENTS:,} elements in 32 dimensions; use a smaller one"
+        )
     return sides
 
 
@@ -122,7 +126,9 @@ def checked_framework(name: str) -> machine.Framework:
 def checked_device(framework: str, device: Any) -> str:
     name = machine.device_name(device)
     if problem := device_problem(checked_framework(framework), name):
-        raise ValueError(f"there is no device {name!r}: found {problem}; skip with a requires_* marker, or draw from devices()")
+        raise ValueError(
+            f"there is no device {name!r}: found {problem}; skip with a requires_* marker, or draw from devices()"
+        )
     return name
 
 
@@ -182,9 +188,15 @@ class Recipe:
             literal = _backends.arrays(self.framework).literal(_code(exact.tolist()), self.dtype, self.device)
             return literal + ".requires_grad_()" * self.requires_grad
         settings = {f.name: getattr(self, f.name) for f in fields(self)[4:-1] if getattr(self, f.name) != f.default}
-        settings |= {f.name: getattr(self.values, f.name) for f in fields(Values) if getattr(self.values, f.name) != f.default}
+        settings |= {
+            f.name: getattr(self.values, f.name) for f in fields(Values) if getattr(self.values, f.name) != f.default
+        }
         edits = ", ".join(f"{position}: {_code(value)}" for position, value in self.edits.items())
-        keywords = [f"seed={self.seed}", *[f"edits={{{edits}}}"] * bool(edits), *(f"{k}={_code(v)}" for k, v in settings.items())]
+        keywords = [
+            f"seed={self.seed}",
+            *[f"edits={{{edits}}}"] * bool(edits),
+            *(f"{k}={_code(v)}" for k, v in settings.items()),
+        ]
         return f"pytest_mlnumerics.strategies.rebuild({self.shape}, {self.dtype.name!r}, {', '.join(keywords)})"
 
     def _values(self) -> Any:

@@ -46,12 +46,18 @@ def check_counts(**named: Any) -> None:
             raise ValueError(f"{low_name}={low} is above {high_name}={high}; swap them, or raise {high_name}")
 
 
-def shape_strategy(min_dims: int, max_dims: int, min_side: int, max_side: int | None, most: int | None = None) -> st.SearchStrategy[tuple[int, ...]]:
+def shape_strategy(
+    min_dims: int, max_dims: int, min_side: int, max_side: int | None, most: int | None = None
+) -> st.SearchStrategy[tuple[int, ...]]:
     """Without `most`, shapes stay small unless the sides that were asked for need more room."""
-    check_counts(min_dims=min_dims, max_dims=max_dims, min_side=min_side, max_side=min_side if max_side is None else max_side)
+    check_counts(
+        min_dims=min_dims, max_dims=max_dims, min_side=min_side, max_side=min_side if max_side is None else max_side
+    )
     longest = max(DEFAULT_SIDE, 2 * min_side) if max_side is None else max_side
     if max_dims > 32 or longest > MOST_ELEMENTS or min_side**max_dims > MOST_ELEMENTS:
-        raise ValueError(f"such shapes can pass the limit of {MOST_ELEMENTS:,} elements in 32 dimensions; lower the sides or max_dims")
+        raise ValueError(
+            f"such shapes can pass the limit of {MOST_ELEMENTS:,} elements in 32 dimensions; lower the sides or max_dims"
+        )
     budget = most or max(DEFAULT_ELEMENTS, longest, min(longest**2, 1 << 20))
 
     @st.composite
@@ -72,7 +78,11 @@ def parse_signature(signature: Any) -> list[list[str]]:
         raise ValueError(f"the signature must be a string like 'b t d, d h', not {signature!r}")
     operands = [part.split() for part in signature.split(",")]
     for axes in operands:
-        if not axes or axes.count("...") > 1 or not all(re.fullmatch(r"[^\W\d]\w*|[0-9]+|\.\.\.", a) for a in axes) and axes != ["()"]:
+        if (
+            not axes
+            or axes.count("...") > 1
+            or (not all(re.fullmatch(r"[^\W\d]\w*|[0-9]+|\.\.\.", a) for a in axes) and axes != ["()"])
+        ):
             raise ValueError(
                 f"{' '.join(axes)!r} in the signature {signature!r} is malformed. Separate operands with commas, and their"
                 " axes with spaces. An axis is a name, a number, or one '...'; '()' is a scalar"
@@ -97,7 +107,11 @@ def linked_shapes(operands: list[list[str]], dims: Any, most: int) -> st.SearchS
                 found[name] = (draw_side(draw, *wanted),)
             else:
                 room = min(_room(axes, name, found, most) for axes in operands if name in axes)
-                found[name] = draw(shape_strategy(0, 2, 1, 5, max(room, 1))) if name == "..." else (draw_side(draw, 1, min(DEFAULT_SIDE, room)),)
+                found[name] = (
+                    draw(shape_strategy(0, 2, 1, 5, max(room, 1)))
+                    if name == "..."
+                    else (draw_side(draw, 1, min(DEFAULT_SIDE, room)),)
+                )
         return [tuple(side for axis in axes for side in found[axis]) for axes in operands]
 
     return linked()
@@ -116,7 +130,9 @@ def _checked_dims(dims: Any, names: list[str]) -> dict[str, Any]:
     checked = {}
     for name, size in dims.items():
         if name not in names:
-            raise ValueError(f"dims names {name!r}, which is not in the signature; it has {', '.join(names) or 'no names'}")
+            raise ValueError(
+                f"dims names {name!r}, which is not in the signature; it has {', '.join(names) or 'no names'}"
+            )
         if not isinstance(size, st.SearchStrategy):
             size = tuple(size) if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
             check_counts(**{f"the low of dims[{name!r}]": size[0], f"the high of dims[{name!r}]": size[1]})

@@ -46,7 +46,7 @@ def _avoided(allowed: Range) -> list[Range]:
     dtype, normal = allowed.dtype, allowed.dtype.smallest_normal
     if not 0 < normal < 1e-30 or max(-allowed.low, allowed.high) < normal:
         return []
-    sides = (Range.within(dtype, *ends, True, True) for ends in ((-normal, 0), (0, normal)))
+    sides = (Range.within(dtype, low, high, True, True) for low, high in ((-normal, 0), (0, normal)))
     parts = [Range(dtype, max(side.first, allowed.first), min(side.last, allowed.last)) for side in sides]
     return [part for part in parts if part.count > 0]
 

@@ -11,10 +11,8 @@ import numpy as np
 from ..._core.dtypes import Array, widen
 from ..compare.elements import Block, Rule
 from ..compare.misses import matrix_shape
+from .sites import LOOSE_ERROR, RTOLS
 
-# The rtols that a suggestion chooses from. Keeping the atol that each would need takes constant memory.
-RTOLS = (1e-14, 1e-12, 1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2)
-LOOSE_ERROR = 0.1
 _HEADROOM = 1.7  # a suggestion leaves the worst error under 60% of the tolerance
 _COLUMN = np.array(RTOLS)[:, None]
 _HEAT = (24, 48)

@@ -1,0 +1,78 @@
+"""The fixtures. They have session scope and look up the running test, so that `@given` accepts them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+import pytest_mlnumerics
+
+from .._core import scope
+from .running import Running
+
+_TAKEN = pytest.StashKey[list[str]]()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    # Registered only now, and only under free names, so that another plugin's fixture wins in any load order.
+    taken = session.config.stash[_TAKEN] = []
+    holder = ModuleType(f"{__name__}.free")
+    for fixture in (allclose, assert_close, assert_golden, gradcheck, tolerance):
+        if session._fixturemanager.getfixturedefs(fixture.__name__, session):
+            taken.append(fixture.__name__)
+        else:
+            setattr(holder, fixture.__name__, pytest.fixture(fixture, scope="session"))
+    session.config.pluginmanager.register(holder)
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    return [
+        f"mlnumerics: the fixture {name!r} is defined elsewhere, and that one wins"
+        for name in config.stash.get(_TAKEN, [])
+    ]
+
+
+def assert_close() -> Callable[..., None]:
+    """`assert_close(actual, expected)`: assert that arrays, or trees of them, agree up to rounding."""
+    return pytest_mlnumerics.assert_close
+
+
+def allclose() -> Callable[..., Any]:
+    """`assert allclose(actual, expected)`: `assert_close` as a truth value."""
+    return pytest_mlnumerics.allclose
+
+
+def tolerance() -> Callable[..., Any]:
+    """`tolerance(dtype)`: the `rtol` and `atol` that the running test uses."""
+    return pytest_mlnumerics.tolerance
+
+
+def gradcheck() -> Callable[..., Any]:
+    """`gradcheck(f, args)`: check derivatives against finite differences."""
+    return pytest_mlnumerics.check_grads
+
+
+def assert_golden() -> Callable[..., None]:
+    """`assert_golden(tree, name=None)`: compare with a file beside the test, which --mlnumerics-update writes."""
+    return _assert_golden
+
+
+def _assert_golden(tree: Any, name: str | None = None, **closeness: Any) -> None:
+    __tracebackhide__ = True
+    from .._features.reference.golden import check_golden, golden_path
+
+    running = scope.current
+    if not isinstance(running, Running) or running.item is None:
+        raise ValueError("assert_golden names its file after the running test; call it from a test")
+    chain = running.item.listchain()
+    # Not the node id, which moves with the root directory and gains a suffix under xdist's groups.
+    in_file = [node.name for node in chain if node.path == running.item.path][1:]
+    file = golden_path(running.item.path, "::".join(in_file), name)
+    if file in running.goldens:
+        raise ValueError(f"this test has already used the golden named {name!r}; give each call its own name")
+    running.goldens[file] = False
+    running.goldens[file] = check_golden(tree, file, closeness, update=running.config.option.mlnumerics_update)

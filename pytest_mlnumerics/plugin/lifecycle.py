@@ -1,0 +1,125 @@
+"""The hooks around a run and around each test. Each checks for our markers, then delegates."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from . import outcomes
+from .markers import our_marks
+from .options import as_usage_error, names
+from .running import RUNNING, SHARED, Running, Shared
+from .summary import Summary
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    shared = config.stash[SHARED] = Shared()
+    with as_usage_error("the pytest configuration"):
+        lines, preset = config.getini("mlnumerics_tolerances"), config.getini("mlnumerics_preset")
+        shared.required = names([*config.option.mlnumerics_require, *config.getini("mlnumerics_require")])
+    if lines or preset:
+        from .tolerances import ini_layers
+
+        shared.ini_layers = ini_layers(lines, preset)
+    stack = contextlib.ExitStack()
+    stack.enter_context(Running(config).entered())
+    config.add_cleanup(stack.close)
+    config.pluginmanager.register(Summary(config), "mlnumerics-summary")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if config.stash[SHARED].required:
+        from .requires import check_names
+
+        with as_usage_error("--mlnumerics-require"):
+            check_names(config.stash[SHARED].required)
+    if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
+        from .matrix import wanted
+
+        wanted(config)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marks = our_marks(metafunc.definition)
+    if "devices" in marks or "dtypes" in marks:
+        from .matrix import parametrize
+
+        parametrize(metafunc, marks)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
+        from .matrix import narrow
+
+        narrow(config, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    running = item.stash[RUNNING] = Running(item.config, item)
+    try:
+        with running.entered():
+            return (yield)
+    finally:
+        del item.stash[RUNNING]
+
+
+# After pytest's own skip markers, which run first, and before the fixtures, which run last.
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    __tracebackhide__ = True
+    if running := item.stash.get(RUNNING, None):
+        running.goldens.clear()  # of an earlier try, if a plugin reruns the test
+        if running.marks:
+            from .preparation import prepare
+
+            prepare(item, running)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
+    # A wider fixture outlives the test, so it must not be built under the test's settings.
+    if request.scope == "function":
+        _enter_switches(request.node)
+
+
+def _enter_switches(item: pytest.Item) -> None:
+    running = item.stash.get(RUNNING, None)
+    if running and running.switches:
+        stack = contextlib.ExitStack()
+        item.addfinalizer(stack.close)
+        while running.switches:
+            stack.enter_context(running.switches.pop())
+
+
+# Innermost, so that Hypothesis's plugin has seen the test function before we wrap it.
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    running = item.stash.get(RUNNING, None)
+    if running is None:
+        return (yield)
+    _enter_switches(item)
+    with contextlib.ExitStack() as stack:
+        for region in running.autocasts:
+            stack.enter_context(region)
+        if "gradcheck" in running.marks:
+            from .gradcheck import checking
+
+            stack.enter_context(checking(item, running))
+        stack.enter_context(outcomes.TalliedExamples(running))
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if running := item.stash.get(RUNNING, None):
+        outcomes.annotate(report, call, running)
+    return report

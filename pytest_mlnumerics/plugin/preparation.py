@@ -1,0 +1,35 @@
+"""Acts on a test's markers, before its fixtures are set up."""
+
+from __future__ import annotations
+
+import pytest
+
+from .._features.capabilities import machine
+from . import gradcheck, matrix, requires, switches, tolerances
+from .running import Running
+
+
+def prepare(item: pytest.Item, running: Running) -> None:
+    """Every marker is read before anything is probed, so that a mistake is an error on any machine."""
+    __tracebackhide__ = True
+    marks = running.marks
+    running.must_fail = True
+    running.marker_layers = list(map(tolerances.marker_layer, marks.get("tolerance", ())))
+    running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
+    case = matrix.Case.of(item, marks)
+    settings = switches.Switches.of(marks, case.device)
+    present, absent = requires.read(marks)
+    running.must_fail = False
+
+    for unwanted in absent:
+        if unwanted.problem(machine.current) is None:
+            reason = f"needs a machine without {unwanted.needs}; found that this one has it"
+            raise pytest.skip.Exception(reason, _use_item_location=True)
+    needs = [*present, *case.requirements(), *settings.requirements()]
+    problems = [(needed, problem) for needed in needs if (problem := needed.problem(machine.current))]
+    # One that is required must not hide behind one that may be skipped.
+    problems.sort(key=lambda pair: not requires.is_required(pair[0], running.shared.required))
+    if problems:
+        running.skip(*problems[0])
+    case.hand_over(item, running, settings.x64)
+    running.switches, running.autocasts = settings.global_switches(), settings.autocasts()

@@ -1,0 +1,48 @@
+"""The `requires_*` markers and `--mlnumerics-require`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._features.capabilities import machine
+from .._features.capabilities.requirements import Requirement, requirement
+from .markers import Marks
+
+_NEED_ARGUMENTS = ("dtype", "api")  # so only a test can say what is required of them
+
+
+def read(marks: Marks) -> tuple[list[Requirement], list[Requirement]]:
+    """What must be present, and what must be absent."""
+    found: tuple[list[Requirement], list[Requirement]] = [], []
+    for mark in (mark for name in marks if name.startswith("requires") for mark in marks[name]):
+        args, kwargs = mark.args, dict(mark.kwargs)
+        absent = kwargs.pop("absent", False)
+        if not isinstance(absent, bool):
+            raise TypeError(f"absent must be True or False, not {absent!r}")
+        if mark.name != "requires":
+            args = (mark.name.removeprefix("requires_"), *args)
+        elif not args:
+            args = (kwargs.pop("name", None),)
+        if not isinstance(args[0], str):
+            raise TypeError("the requires marker needs the name of a capability, as in requires('cuda')")
+        found[absent].append(requirement(args[0], args[1:], kwargs))
+    return found
+
+
+def is_required(needed: Requirement, required: Sequence[str]) -> str | None:
+    """The required capability for lack of which `needed` is not met. A T4 lacks bfloat16, but not CUDA."""
+    own, *underlying = needed.capabilities
+    if own in required:
+        return own
+    return next((name for name in underlying if name in required and unmet([name])), None)
+
+
+def check_names(required: Sequence[str]) -> None:
+    for name in required:
+        if name not in _NEED_ARGUMENTS:
+            requirement(name)
+
+
+def unmet(required: Sequence[str]) -> list[str]:
+    problems = {name: requirement(name).problem(machine.current) for name in required if name not in _NEED_ARGUMENTS}
+    return [f"--mlnumerics-require={name} {problem}" for name, problem in problems.items() if problem]

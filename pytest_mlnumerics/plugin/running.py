@@ -1,0 +1,103 @@
+"""The plugin's side of the seam: what checks see of the running test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from .._core import scope
+from .markers import Marks, our_marks
+
+if TYPE_CHECKING:
+    from .._core.dtypes import DType
+    from .._core.tolerances import Layer
+    from .._features.capabilities.requirements import Requirement
+
+
+@dataclass
+class Shared:
+    """What all tests of a run have in common."""
+
+    ini_layers: list[tuple[str | None, Layer]] = field(default_factory=list)  # each with its kind of device
+    required: list[str] = field(default_factory=list)
+    capabilities: dict[Path | None, dict[str, Any]] = field(default_factory=dict)  # by test folder
+    probes: dict[str, Callable[[], Any]] = field(default_factory=dict)
+
+
+SHARED = pytest.StashKey[Shared]()
+RUNNING = pytest.StashKey["Running"]()
+
+
+class Running(scope.Scope):
+    """`item` is None between tests, as during collection."""
+
+    def __init__(self, config: pytest.Config, item: pytest.Item | None = None) -> None:
+        super().__init__()
+        self.config, self.item, self.shared = config, item, config.stash[SHARED]
+        self.recording = bool(config.option.mlnumerics_report)
+        self.marks: Marks = our_marks(item) if item else {}
+        self.marker_layers: list[Layer] = []
+        self.switches: list[contextlib.AbstractContextManager[Any]] = []  # not yet entered
+        self.autocasts: list[contextlib.AbstractContextManager[Any]] = []
+        self.goldens: dict[Path, bool] = {}  # whether each was written
+        self.missing: str | None = None  # the capability for which the test was skipped
+        self.must_fail = False  # even if the test is marked xfail
+        self._in_hook = False
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        outer, scope.current = scope.current, self
+        try:
+            yield
+        finally:
+            scope.current = outer
+
+    @property
+    def _hooks(self) -> Any:
+        """Those of the conftest files above the test."""
+        return self.item.ihook if self.item else self.config.hook
+
+    def tolerance_layers(self, dtype: DType, device: str) -> Sequence[Layer]:
+        from .tolerances import hook_layer
+
+        layers = list(self.marker_layers)
+        if not self._in_hook:  # the hook may ask `tolerance` for the value that it overrides
+            self._in_hook = True
+            try:
+                answer = self._hooks.pytest_mlnumerics_tolerance(dtype=dtype.name, device=device)
+            finally:
+                self._in_hook = False
+            layers += [] if answer is None else [hook_layer(answer)]
+        return layers + [layer for kind, layer in self.shared.ini_layers if kind in (None, device)]
+
+    def capabilities(self) -> dict[str, Any]:
+        folder, shared = self.item.path.parent if self.item else None, self.shared
+        if folder is None or folder not in shared.capabilities:
+            found = {}
+            for answer in reversed(self._hooks.pytest_mlnumerics_capabilities(config=self.config)):
+                if not isinstance(answer, Mapping):
+                    raise TypeError(f"pytest_mlnumerics_capabilities must return a dict by name, not {answer!r}")
+                for name, probe in answer.items():
+                    found[name] = shared.probes.setdefault(name, functools.cache(probe)) if callable(probe) else probe
+            shared.capabilities[folder] = found
+        return shared.capabilities[folder]
+
+    def skip(self, needed: Requirement, reason: str) -> NoReturn:
+        __tracebackhide__ = True
+        from .requires import is_required
+
+        if name := is_required(needed, self.shared.required):
+            self.must_fail = True
+            pytest.fail(f"{reason}. This is an error because --mlnumerics-require names {name}.", pytrace=False)
+        self.missing = needed.capabilities[0]
+        raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    def record(self, check: str, usage: Any) -> None:
+        plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-usage")
+        plugin.record(check, usage, scope.caller())

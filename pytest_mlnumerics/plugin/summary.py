@@ -1,0 +1,60 @@
+"""What the end of a run says about skips, inconclusive examples and goldens."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import pytest
+
+from .running import SHARED
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._skips: collections.Counter[str] = collections.Counter()
+        self._inconclusive: list[str] = []
+        self._goldens = 0
+        self._unmet: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        facts = getattr(report, "mlnumerics", {})
+        self._goldens += facts.get("goldens", 0)
+        if "missing" in facts:
+            self._skips[facts["missing"]] += 1
+        if "inconclusive" in facts:
+            count, total = facts["inconclusive"]
+            self._inconclusive.append(f"{report.nodeid}: {count} of {total} examples were inconclusive")
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        required = self._config.stash[SHARED].required
+        if required and not is_worker(self._config) and not self._config.option.collectonly:
+            from .requires import unmet
+
+            self._unmet = unmet(required)
+            if self._unmet:
+                fail_run(session)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        lines = list(self._inconclusive)
+        if self._skips:
+            counts = ", ".join(f"{name}: {count}" for name, count in self._skips.most_common())
+            lines.append(f"skipped for a missing capability: {counts}")
+        if self._goldens:
+            lines.append(f"golden files written: {self._goldens}")
+        if lines or self._unmet:
+            terminalreporter.section("mlnumerics")
+        for line in lines:
+            terminalreporter.line(line)
+        for line in self._unmet:
+            terminalreporter.line(f"ERROR: {line}", red=True, bold=True)
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+def fail_run(session: pytest.Session) -> None:
+    if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

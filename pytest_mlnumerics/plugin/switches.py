@@ -1,0 +1,67 @@
+"""The `autocast`, `x64` and `tf32` markers."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from .. import _backends
+from .._core.dtypes import DType, as_dtype
+from .._features.capabilities import machine
+from .._features.capabilities.requirements import Requirement, requirement
+from .markers import Marks, arguments
+
+
+@dataclass(frozen=True)
+class Switches:
+    """None leaves a setting as it is."""
+
+    x64: bool | None
+    tf32: bool | None
+    autocast: DType | None
+    device: str | None  # for autocast; None means wherever the test puts its tensors
+
+    @classmethod
+    def of(cls, marks: Marks, device: str | None) -> Switches:
+        x64, tf32 = (_enabled(marks[name][0]) if name in marks else None for name in ("x64", "tf32"))
+        return cls(x64, tf32, *(_autocast(marks["autocast"][0], device) if "autocast" in marks else (None, None)))
+
+    def requirements(self) -> list[Requirement]:
+        # Without the device torch only warns, and runs the test in float32.
+        found = [requirement("amp", (self.autocast, device)) for device in self._autocast_devices()]
+        return found + [requirement("jax")] * (self.x64 is not None)
+
+    def global_switches(self) -> list[AbstractContextManager[Any]]:
+        found = [] if self.x64 is None else [_backends.runtime("jax").x64(self.x64)]
+        if self.tf32 is not None:
+            working = (name for name in ("torch", "jax") if not requirement(name).problem(machine.current))
+            found += [_backends.runtime(name).tf32(self.tf32) for name in working]
+        return found
+
+    def autocasts(self) -> list[AbstractContextManager[Any]]:
+        return [_backends.runtime("torch").autocast(self.autocast, device) for device in self._autocast_devices()]
+
+    def _autocast_devices(self) -> list[str]:
+        if self.autocast is None:
+            return []
+        return [self.device] if self.device else ["cpu", *machine.current.framework("torch").accelerators]
+
+
+def _enabled(mark: pytest.Mark) -> bool:
+    enabled = arguments(mark, ["enabled"], positional=1).get("enabled", True)
+    if not isinstance(enabled, bool):
+        raise TypeError(f"the {mark.name} marker takes True or False, not {enabled!r}")
+    return enabled
+
+
+def _autocast(mark: pytest.Mark, device: str | None) -> tuple[DType, str | None]:
+    # torch.autocast takes the device first, so accept that order too.
+    device_first = bool(mark.args) and str(mark.args[0]).partition(":")[0] in machine.KINDS
+    given = arguments(mark, ["device", "dtype"] if device_first else ["dtype", "device"], positional=2)
+    named = None if given.get("device") is None else machine.device_name(given["device"])
+    dtype = as_dtype(given.get("dtype", "bfloat16" if named in (None, "cpu") else "float16"))
+    requirement("amp", (dtype,))  # checks the dtype
+    return dtype, named or device
