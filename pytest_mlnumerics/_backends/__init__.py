@@ -49,7 +49,8 @@ def owner(value: Any) -> Arrays | None:
     except KeyError:
         found = _owners[kind] = _find_owner(value)
     if found is NUMPY:
-        return None if value.dtype.kind in "OUSMmT" or value.dtype.names else found
+        dtype = value.dtype
+        return None if dtype.kind in "OUSMmT" or (dtype.names and dtype.itemsize) else found
     return None if found is not None and getattr(value, "is_nested", False) else found
 
 

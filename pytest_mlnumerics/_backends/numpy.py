@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core.blocks import blocks, memory_order
-from .._core.dtypes import Array, DType, as_dtype
+from .._core.dtypes import BOOL, Array, DType, as_dtype
 from .._core.layouts import Layout
 from .._core.trees import Node
 from .protocols import Arrays, Autodiff, Flat, View
@@ -72,6 +72,8 @@ class NumpyArrays(Arrays):
     name = "numpy"
 
     def view(self, array: Any) -> View:
+        if not array.dtype.itemsize:  # JAX's float0, the tangent of an integer, has only a shape
+            return View(np.zeros(array.shape, bool), HOST, BOOL, array.shape, "numpy", label="float0")
         mask = None
         if type(array) is not np.ndarray:
             if isinstance(array, np.ma.MaskedArray):
@@ -81,7 +83,7 @@ class NumpyArrays(Arrays):
         return View(array, HOST, as_dtype(array.dtype), array.shape, "numpy", "cpu", None, mask)
 
     def describe(self, array: Any) -> tuple[DType | None, str]:
-        plain = type(array) is np.ndarray or isinstance(array, np.generic)
+        plain = array.dtype.itemsize and (type(array) is np.ndarray or isinstance(array, np.generic))
         return as_dtype(array.dtype) if plain else None, "cpu"
 
     def to_numpy(self, array: Any) -> Array:

@@ -53,7 +53,7 @@ class JaxArrays(Arrays):
 
     def dtype_object(self, dtype: DType) -> Any:
         found = getattr(jax.numpy, dtype.name, None)
-        if found is None or dtype.name.startswith("float6"):
+        if found is None or dtype.name.startswith("float6_"):
             raise ValueError(f"JAX {jax.__version__} has no {dtype}; use another dtype or framework")
         narrowed = jax.dtypes.canonicalize_dtype(found)
         if narrowed != found:

@@ -38,7 +38,7 @@ class Requirement:
         return None
 
 
-def available(name: str, *args: Any, **kwargs: Any) -> bool:
+def available(name: str, /, *args: Any, **kwargs: Any) -> bool:
     """Whether this machine has a capability, by the probes of the `requires_*` markers.
 
     device = "cuda" if available("cuda", memory_gb=16) else "cpu"

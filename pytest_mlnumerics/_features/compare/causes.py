@@ -90,7 +90,7 @@ def _region(found: ArrayMismatch) -> str | None:
 
 
 def _rounding(found: ArrayMismatch, actual: Array, expected: Array) -> str | None:
-    if not found.rule.dtype.inexact or actual.size < 16:
+    if not found.rule.dtype.inexact or actual.size < 16 or 5 * found.misses.count < found.misses.finite:
         return None
     error = (actual - expected) / (np.abs(expected) + np.median(np.abs(expected[expected != 0])))
     typical, largest = float(np.median(np.abs(error))), float(np.abs(error).max())

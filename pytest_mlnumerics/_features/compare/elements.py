@@ -16,6 +16,7 @@ from ..._core.tolerances import DUST_CAP, Tolerance, scaled_atol
 from .scale import largest_magnitude, typical_magnitude
 
 _BLOCK = 1 << 15
+PYTHON = "Python"  # the framework of a view of plain numbers
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Rule:
         atol = scaled_atol(dtype, tolerance.rtol, scale, 0.0)
         if 0 < atol < DUST_CAP:
             atol = scaled_atol(dtype, tolerance.rtol, scale, largest_magnitude(expected))
+        if expected.framework == PYTHON and atol == dtype.subnormal:
+            atol = min(atol, scale / 2)  # a number that is written out never means zero
         return cls(dtype, tolerance, atol, scale, equal_nan)
 
     @property

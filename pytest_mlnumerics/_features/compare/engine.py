@@ -19,7 +19,7 @@ from ..._core.errors import unknown
 from ..._core.tolerances import Amount, Layer, Tolerance, checked_number, resolve, scaled_atol
 from ..._core.trees import Path, type_name
 from ..usage.measure import Usage
-from .elements import Rule, compared_blocks
+from .elements import PYTHON, Rule, compared_blocks
 from .misses import Misses, find_misses
 from .scale import typical_magnitude
 
@@ -234,7 +234,7 @@ def _view_numbers(value: Any) -> View | None:
         values = np.array(value)
     except ValueError:  # ragged
         return None
-    return None if owner(values) is None else NUMPY.view(values)
+    return None if owner(values) is None else replace(NUMPY.view(values), framework=PYTHON)
 
 
 def _compare_objects(path: Path, left: Any, right: Any, options: Options) -> Mismatch | None:

@@ -34,7 +34,8 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
             position = int(lost.argmax())
             raise WrongDerivative(
                 "",
-                f"{own.output_name(position)} is {own.base[position]:.9g}, but {wide.base[position]:.9g} in {wide.precision}",
+                f"{own.output_name(position)} is {own.base[position]:.9g},"
+                f" but {wide.base[position]:.9g} in {wide.precision}",
                 f"verdict: the precision is lost; something overflows or underflows in {coarsest(own)}",
             )
     if broken.any():

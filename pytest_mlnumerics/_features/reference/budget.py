@@ -119,20 +119,36 @@ class SensitivityBudget:
 
     def allowances(self) -> Iterator[Allowance]:
         rng = np.random.default_rng(0)
+        moves = self._moves(1.5 * self.dtype.eps, 2, rng)
+        yield self._allowance(moves)
+        further = self._moves(1.5 * self.dtype.eps, rounding.JITTERS - 2, rng)
+        moves = [np.asarray(np.maximum(*pair)) for pair in zip(moves, further, strict=True)]
+        yield self._allowance(moves)
+        # Pure cancellation, such as the gradient of attention's key bias, does not respond to the inputs. It is
+        # noise, which any move at all reshuffles, and which grows with the eps.
+        largest = max(float(finite_size(leaf.values).max(initial=0)) for leaf in self.true.values())
+        stirred = self._moves(8 * FLOAT32.eps, 4, rng)
+        for move, stir, leaf in zip(moves, stirred, self.true.values(), strict=True):
+            cancelled = (32 * stir > move) & (4 * move > np.abs(leaf.values))
+            noise = float(move[cancelled].max(initial=0)) / FLOAT32.eps
+            move[cancelled] = np.maximum(move[cancelled], self.dtype.eps * min(noise, 2 * largest))
+        yield self._allowance(moves)
+
+    def _moves(self, reach: float, tries: int, rng: np.random.Generator) -> list[Array]:
+        """How far each result moves, at most, when the inputs move by a relative `reach`."""
         values = [*(leaf.values for leaf in self.plain.program.inputs), *self.cotangents.values()]
-        worst: Sequence[Array] = [np.zeros(leaf.values.shape) for leaf in self.true.values()]
-        for tried in range(1, rounding.JITTERS + 1):
-            near = [rounding.jitter(x, FLOAT64, 1.5 * self.dtype.eps, rng) for x in values]
+        worst = [np.zeros(leaf.values.shape) for leaf in self.true.values()]
+        for _ in range(tries):
+            near = [rounding.jitter(x, FLOAT64, reach, rng) for x in values]
             moved = self.plain.attempt(self.true, list(self.cotangents), near)
-            worst = [
-                np.maximum(w, _error(y, t.values)) for w, y, t in zip(worst, moved, self.true.values(), strict=True)
-            ]
-            if tried in (2, rounding.JITTERS):
-                found = {
-                    name: 2 * rounding.among_like(w, t.values)
-                    for w, (name, t) in zip(worst, self.true.items(), strict=True)
-                }
-                yield Allowance(found, found)
+            for found, results, leaf in zip(worst, moved, self.true.values(), strict=True):
+                np.maximum(found, _error(results, leaf.values), out=found)
+        return worst
+
+    def _allowance(self, moves: Sequence[Array]) -> Allowance:
+        pairs = zip(self.true.items(), moves, strict=True)
+        found = {name: 2 * rounding.among_like(move, leaf.values) for (name, leaf), move in pairs}
+        return Allowance(found, found)
 
 
 def _error(values: Array, truth: Array) -> Array:

@@ -84,6 +84,7 @@ def _flatten(tree: Any) -> dict[str, Any]:
             add(where, f"<empty {node.kind}>")
         else:
             raise TypeError(
-                f"a golden file cannot hold the {type_name(leaf)} at tree{where}; pass arrays, numbers, strings and None"
+                f"a golden file cannot hold the {type_name(leaf)} at tree{where};"
+                " pass arrays, numbers, strings and None"
             )
     return found

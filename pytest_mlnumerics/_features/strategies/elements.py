@@ -101,7 +101,7 @@ class Elements:
         low, high = self.window
         single = self.dtype.eps > 1e-10
         uniform = functools.partial(rng.random, size, np.float32 if single else np.float64)
-        centred: Array = uniform()
+        centred = np.asarray(uniform())
         centred -= 0.5
         kind = rng.integers(8)
         values: Array

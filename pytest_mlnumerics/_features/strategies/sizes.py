@@ -56,7 +56,8 @@ def shape_strategy(
     longest = max(DEFAULT_SIDE, 2 * min_side) if max_side is None else max_side
     if max_dims > 32 or longest > MOST_ELEMENTS or min_side**max_dims > MOST_ELEMENTS:
         raise ValueError(
-            f"such shapes can pass the limit of {MOST_ELEMENTS:,} elements in 32 dimensions; lower the sides or max_dims"
+            f"such shapes can pass the limit of {MOST_ELEMENTS:,} elements in 32 dimensions;"
+            " lower the sides or max_dims"
         )
     budget = most or max(DEFAULT_ELEMENTS, longest, min(longest**2, 1 << 20))
 
@@ -84,8 +85,8 @@ def parse_signature(signature: Any) -> list[list[str]]:
             or (not all(re.fullmatch(r"[^\W\d]\w*|[0-9]+|\.\.\.", a) for a in axes) and axes != ["()"])
         ):
             raise ValueError(
-                f"{' '.join(axes)!r} in the signature {signature!r} is malformed. Separate operands with commas, and their"
-                " axes with spaces. An axis is a name, a number, or one '...'; '()' is a scalar"
+                f"{' '.join(axes)!r} in the signature {signature!r} is malformed. Separate operands with commas,"
+                " and their axes with spaces. An axis is a name, a number, or one '...'; '()' is a scalar"
             )
     return [[] if axes == ["()"] else axes for axes in operands]
 

@@ -89,8 +89,8 @@ def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
 def _totals(rows: list[dict[str, Any]]) -> str:
     calls = sum(row["calls"] for row in rows)
     counts = ((sum(row["finding"] == name for row in rows), name) for name in (*FINDINGS, "sound"))
-    found = "".join(f", {count:,} {name}" for count, name in counts if count)
-    return f"{calls:,} call{'s' * (calls != 1)} from {len(rows):,} line{'s' * (len(rows) != 1)}{found.replace(',', ':', 1)}"
+    found = ", ".join(f"{count:,} {name}" for count, name in counts if count) or "no check ran"
+    return f"{calls:,} call{'s' * (calls != 1)} from {len(rows):,} line{'s' * (len(rows) != 1)}: {found}"
 
 
 def _where(row: dict[str, Any]) -> str:
@@ -158,6 +158,6 @@ def _heat_map(row: dict[str, Any]) -> str:
     )
     columns = len(heat[0])
     return (
-        f'<figure><svg viewBox="0 0 {columns} {len(heat)}" width="{10 * columns}" height="{10 * len(heat)}">{cells}</svg>'
-        f"<figcaption>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></figcaption></figure>"
+        f'<figure><svg viewBox="0 0 {columns} {len(heat)}" width="{10 * columns}" height="{10 * len(heat)}">'
+        f"{cells}</svg><figcaption>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></figcaption></figure>"
     )
