@@ -17,7 +17,8 @@ from .dtypes import FLOAT32, FLOAT64, Array, DType, finite_size
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 JITTERS = 16
-_FOURTH_DIFFERENCE_GAIN = math.sqrt(70)
+# Uneven, since even steps of nearly a whole number of ULPs all round alike, and show no noise.
+_OFFSETS = (-47, -41, -28, -21, -10, 0, 9, 17, 31, 36, 48)
 
 
 def random_factors(rng: np.random.Generator, like: Array) -> Array:
@@ -37,20 +38,23 @@ def noise(
         if x.dtype.kind == "c":
             return np.asarray(on_grid(x.real) + 1j * on_grid(x.imag))
         unit = np.ldexp(2 * wide.eps, np.frexp(x)[1])
-        moved = np.round(x * step * rng.uniform(-1, 1, x.shape) / unit) * unit
+        moved = np.round(x * (step / 10) * rng.uniform(-1, 1, x.shape) / unit) * unit
         return np.where(np.isfinite(moved), moved, 0)
 
     centres, moves = [x + on_grid(x) for x in values], [on_grid(x) for x in values]
-    window: list[list[Array]] = []
+    window: list[tuple[int, list[Array]]] = []
     largest: list[Array] = []
-    for point in range(points):
-        window = [*window[-4:], run([x + (point - points // 2) * d for x, d in zip(centres, moves, strict=True)])]
+    for offset in _OFFSETS[:points]:
+        window = [*window[-4:], (offset, run([x + offset * d for x, d in zip(centres, moves, strict=True)]))]
         if len(window) == 5:
+            offsets, runs = zip(*window, strict=True)
+            weights = [1 / math.prod(t - other for other in offsets if other != t) for t in offsets]
             fourth = [
-                np.abs((a - c) + (e - c) - 4 * ((b - c) + (d - c))) for a, b, c, d, e in zip(*window, strict=True)
+                np.abs(sum(w * (y - ys[2]) for w, y in zip(weights, ys, strict=True))) / math.hypot(*weights)
+                for ys in zip(*runs, strict=True)
             ]
             largest = list(map(np.fmax, largest, fourth)) if largest else fourth
-    return [finite_size(x) / _FOURTH_DIFFERENCE_GAIN for x in largest]
+    return list(map(finite_size, largest))
 
 
 def predicted_noise(

@@ -115,12 +115,15 @@ class Program:
     def running(self) -> Iterator[None]:
         """Around all runs. Afterwards modules and random generators are as they were."""
         rewind_framework = self.autodiff.randomness(sorted(self._devices))
-        python, numpy = random.getstate(), np.random.get_state()
+        python = random.getstate()
+        numpy: Any = np.random.get_state()
 
         def rewind() -> None:
             rewind_framework()
             random.setstate(python)
-            np.random.set_state(numpy)
+            now: Any = np.random.get_state()
+            if isinstance(now, dict) or now[2:] != numpy[2:] or now[1][0] != numpy[1][0]:  # setting it is slow
+                np.random.set_state(numpy)
 
         self._rewind = rewind
         try:

@@ -17,6 +17,7 @@ from .subject import Subject, element_name, flat, unflat
 
 COARSEST = 0.2  # a check that would miss a relative error of this size does not pass
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
+_LUCK = 1e-9
 _SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an element either
 _SEARCHES = 4
 _RADIAL, _UNIFORM = "the argument itself", "all elements together"
@@ -180,7 +181,10 @@ class _Examination:
         subject = self.subject
         if self.dtype is FLOAT64 and self.settings.eps is None:
             reading = Reading(name, along, subject.slopes(self.index, along, QUICK_LADDER))
-            if reading.is_sharp and not any(any(self._suspicious(claim, reading)) for claim in self.claims):
+            # Forward mode picks the worst of all outputs, which among many is past its estimated error by luck.
+            luck = {"rev": 0.0, "fwd": _LUCK * typical_size(reading.slopes.value)}
+            misses = (t.miss > luck[c.mode] for c in self.claims for _, t in self._suspicious(c, reading))
+            if reading.is_sharp and not any(misses):
                 self.readings.append(reading)
                 return
         reading = Reading(name, along, subject.slopes(self.index, along, search.steps_for(self.claims[0], along)))

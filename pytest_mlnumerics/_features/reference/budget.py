@@ -92,6 +92,8 @@ class BaselineBudget:
                 honest = np.zeros_like(honest)
             # Even where the baseline cancels exactly, another formula has its accumulator's noise.
             floor = 3 * noise * min(1, FLOAT32.eps / own.eps)
+            if name not in self.cotangents:  # a gradient such as `1 - tanh(x)**2` runs out of digits in the truth too
+                floor = floor + FLOAT64.eps * self._unit()
             trusted[name] = self._licence(np.maximum(honest, floor), leaf)
             claimed[name] = self._licence(np.maximum(worst[number], floor), leaf)
         return Allowance(trusted, claimed)
