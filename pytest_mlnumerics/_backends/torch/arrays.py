@@ -104,6 +104,8 @@ def _dense(array: torch.Tensor) -> torch.Tensor:
         data = data.dequantize()
     elif data.layout != torch.strided:
         data = data.to_dense()
+    elif data._is_zerotensor():  # what autograd returns, without storage, for a derivative that is zero
+        data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
     elif data.dtype == torch.complex32:
         data = data.to(torch.complex64)
     return data.resolve_conj().resolve_neg()

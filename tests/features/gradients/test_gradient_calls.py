@@ -39,6 +39,10 @@ def test_a_wrong_parameter_gradient_is_named():
         check_grads(lambda layer, x: layer(x), (Leaky(3, 2), torch.randn(4, 3)))
 
 
+def test_a_second_derivative_that_autograd_knows_to_be_zero():
+    assert check_grads(torch.abs, torch.randn(4), order=2).order == 2
+
+
 def test_only_tensors_that_ask_are_checked_if_any_does():
     a, b = torch.randn(3, requires_grad=True), torch.randn(3)
     assert check_grads(lambda a, b: a * b.detach(), (a, b)).arguments == ("args[0]",)

@@ -1,0 +1,128 @@
+"""How many planted kernel bugs each source of inputs finds within 100 examples, over 10 seeds.
+
+Each source draws a float32 matrix with sides up to 129, and indices into its rows. A find is a result that differs
+from the right one where that is finite.
+"""
+
+import sys
+
+import hypothesis.extra.numpy as hnp
+import numpy as np
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from tables import print_table
+
+from pytest_mlnumerics.strategies import indices, shapes, tensors
+
+SEEDS, EXAMPLES = 10, 100
+
+
+def blocked_sum(x, block, needs):
+    """Drops what is left after the last whole block, if that is `needs` long."""
+    tail = x.shape[1] % block
+    return x[:, : x.shape[1] - tail].sum(1) if x.shape[1] > block and needs(tail) else x.sum(1)
+
+
+def raw_memory(x, offset):
+    memory = torch.empty(0).set_(x.untyped_storage())[offset:]
+    return memory[: x.numel()].view(x.shape) if len(memory) >= x.numel() else torch.zeros_like(x)
+
+
+def scatter(x, rows, accumulate):
+    return x.new_zeros(len(x)).index_put_((rows,), x.new_ones(len(rows)), accumulate)
+
+
+def naive_softmax(x):
+    return x.exp() / x.exp().sum(1, keepdim=True)
+
+
+def rms_norm(x, eps):
+    return (x.double() / (x.double().square().mean(1, keepdim=True) + eps).sqrt()).float()
+
+
+def unit_rows(x, least):
+    return (x.double() / x.double().norm(dim=1, keepdim=True).clamp_min(least)).float()
+
+
+def standardized(x, least):
+    centred = x.double() - x.double().mean(1, keepdim=True)
+    return (centred / centred.abs().amax(1, keepdim=True).clamp_min(least)).float() if x.shape[1] > 1 else x
+
+
+# name: (right, wrong)
+OPS = {
+    "a tail past the last block of 32": (lambda x, _: x.sum(1), lambda x, _: blocked_sum(x, 32, bool)),
+    "a tail of one, past a block of 64": (lambda x, _: x.sum(1), lambda x, _: blocked_sum(x, 64, lambda n: n == 1)),
+    "strides ignored": (lambda x, _: x, lambda x, _: raw_memory(x, x.storage_offset())),
+    "storage offset ignored": (lambda x, _: x, lambda x, _: raw_memory(x, 0) if x.is_contiguous() else x),
+    "duplicate indices": (lambda x, i: scatter(x, i, True), lambda x, i: scatter(x, i, False)),
+    "a tie in argmax": (lambda x, _: x.argmax(1), lambda x, _: x.shape[1] - 1 - x.flip(1).argmax(1)),
+    "squeeze on a size of 1": (lambda x, _: x.sum(1), lambda x, _: x.sum(1, keepdim=True).squeeze()),
+    "a missing epsilon": (lambda x, _: rms_norm(x, 1e-6), lambda x, _: rms_norm(x, 0)),
+    "overflow in a softmax": (lambda x, _: x.softmax(1), lambda x, _: naive_softmax(x)),
+    "overflow in a norm": (lambda x, _: x.double().norm(dim=1).float(), lambda x, _: x.square().sum(1).sqrt()),
+    "a zero row": (lambda x, _: unit_rows(x, 1e-300), lambda x, _: unit_rows(x, 0)),
+    "a constant row": (lambda x, _: standardized(x, 1e-300), lambda x, _: standardized(x, 0)),
+    "a maximum that starts at 0": (lambda x, _: x.amax(1), lambda x, _: x.amax(1).clamp_min(0)),
+    "the sign of exactly 0": (lambda x, _: x.sign(), lambda x, _: torch.where(x < 0, -1.0, 1.0)),
+}
+
+
+@st.composite
+def ours(draw):
+    x = draw(tensors(shapes(min_dims=2, max_dims=2), values="edge", layout="any"))
+    return x, draw(indices(len(x)))
+
+
+@st.composite
+def from_hypothesis(draw):
+    shape = hnp.array_shapes(min_dims=2, max_dims=2, max_side=129)
+    x = draw(hnp.arrays(np.float32, shape, elements={"allow_nan": False, "allow_infinity": False}))
+    rows = draw(hnp.arrays(np.int64, st.integers(1, len(x)), elements=st.integers(0, len(x) - 1)))
+    return torch.from_numpy(x), torch.from_numpy(rows)
+
+
+def drawn(strategy, number):
+    found = []
+
+    @seed(number)
+    @settings(max_examples=EXAMPLES, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(strategy)
+    def collect(example):
+        found.append(example)
+
+    collect()
+    return found
+
+
+def from_randn(number):
+    torch.manual_seed(number)
+    sides = torch.randint(1, 130, (EXAMPLES, 2)).tolist()
+    return [(torch.randn(shape), torch.randint(shape[0], shape[:1])) for shape in sides]
+
+
+def shows_bug(right, wrong, example):
+    expected, actual = right(*example).double(), wrong(*example).double()
+    close = actual.shape == expected.shape and (actual.isclose(expected, 1e-3, 1e-4) | ~expected.isfinite()).all()
+    return not close
+
+
+def main():
+    sources = {
+        "our strategies": lambda number: drawn(ours(), number),
+        "hypothesis.extra.numpy": lambda number: drawn(from_hypothesis(), number),
+        "randn, random sizes": from_randn,
+    }
+    first = int(sys.argv[1]) if sys.argv[1:] else 0
+    runs = [[source(number) for number in range(first, first + SEEDS)] for source in sources.values()]
+    rows = [
+        [name, *(sum(any(shows_bug(*op, example) for example in run) for run in by_seed) for by_seed in runs)]
+        for name, op in OPS.items()
+    ]
+    totals = [f"{sum(column) / (SEEDS * len(OPS)):.0%}" for column in list(zip(*rows, strict=True))[1:]]
+    print_table([f"seeds of {SEEDS} that find", *sources], [*rows, ["all", *totals]])
+
+
+if __name__ == "__main__":
+    main()
