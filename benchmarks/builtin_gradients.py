@@ -18,6 +18,7 @@ from torch import nn
 
 from pytest_mlnumerics import InconclusiveCheck, check_grads
 
+jitted_attention = jax.jit(jax.nn.dot_product_attention)  # op by op, its second order takes minutes
 ROWS, IMAGES, SEQUENCE = [(4, 6)], [(2, 4, 6, 6)], [(3, 2, 4)]
 TORCH_ACTIVATIONS = (
     "relu relu6 elu selu celu leaky_relu gelu silu mish softplus softsign softshrink hardshrink hardtanh hardswish"
@@ -55,7 +56,7 @@ CASES = {
     "torch MultiheadAttention": (lambda: nn.MultiheadAttention(4, 2), SEQUENCE * 3),
     "torch scaled_dot_product_attention": (lambda: F.scaled_dot_product_attention, SEQUENCE * 3),
     **{f"jax {name}": (lambda name=name: getattr(jax.nn, name), ROWS) for name in JAX_ACTIVATIONS.split()},
-    "jax dot_product_attention": (lambda: jax.nn.dot_product_attention, SEQUENCE * 3),
+    "jax dot_product_attention": (lambda: jitted_attention, SEQUENCE * 3),
 }
 
 

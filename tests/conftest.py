@@ -1,4 +1,5 @@
 import contextlib
+import os
 import sys
 
 import hypothesis
@@ -12,6 +13,8 @@ from pytest_mlnumerics import _backends
 from pytest_mlnumerics._backends.protocols import Device
 from pytest_mlnumerics._core.dtypes import as_dtype
 from pytest_mlnumerics._features.capabilities import machine
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
 
 # Built on the default profile even in CI, whose own profile would hide deadline and health check faults.
 hypothesis.settings.register_profile(

@@ -1,0 +1,13 @@
+"""`python benchmarks [NAME [ARGUMENT...]]` runs one benchmark, or all in turn."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = ("speed", "closeness_verdicts", "bug_hunt", "rms_norms", "builtin_gradients", "gradient_verdicts")
+
+if sys.argv[1:] and sys.argv[1] not in NAMES:
+    sys.exit(f"usage: python benchmarks [{' | '.join(NAMES)}]")
+for name in sys.argv[1:2] or NAMES:
+    print(f"## {name}\n", flush=True)
+    subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *sys.argv[2:]], check=True)
