@@ -54,7 +54,13 @@ def duration(seconds):
 def race(work, peer_name, ours, peer, *args, memory=False, **timing):
     ours, peer = (functools.partial(call, *args) for call in (ours, peer))
     own, theirs = best_times(ours, peer, **timing)
-    return [work, duration(own), f"{peer_name}: {duration(theirs)}", f"{theirs / own:.1f}x", memory and extra_memory(ours) or ""]
+    return [
+        work,
+        duration(own),
+        f"{peer_name}: {duration(theirs)}",
+        f"{theirs / own:.1f}x",
+        (memory and extra_memory(ours)) or "",
+    ]
 
 
 def pair(size, dtype=torch.float32, device="cpu"):
@@ -86,7 +92,9 @@ def large():
         name = f"2^25 {str(dtype).removeprefix('torch.')}"
         yield race(name, "torch", *checks, actual, expected, memory=True)
         yield race(f"{name}, both transposed", "torch", *checks, actual.T, expected.T, memory=True)
-        yield race(f"{name}, one transposed", "torch", *checks, actual.T.contiguous().T, expected, memory=True, rounds=3)
+        yield race(
+            f"{name}, one transposed", "torch", *checks, actual.T.contiguous().T, expected, memory=True, rounds=3
+        )
         wide = (x.repeat_interleave(2, 1)[:, ::2] for x in (actual, expected))
         yield race(f"{name}, every other column", "torch", *checks, *wide, memory=True)
     actual, expected = pair(LARGE)
@@ -126,7 +134,13 @@ def start_up():
             return lambda: subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
 
         own, without = best_times(pytest(), pytest("-p", "no:mlnumerics"), rounds=25)
-    yield ["pytest's start-up", duration(own), f"without us: {duration(without)}", f"{1e3 * (own - without):+.0f} ms", ""]
+    yield [
+        "pytest's start-up",
+        duration(own),
+        f"without us: {duration(without)}",
+        f"{1e3 * (own - without):+.0f} ms",
+        "",
+    ]
 
 
 def gradients():
@@ -135,7 +149,13 @@ def gradients():
     yield race("gradient of a softmax of 4,096", "torch", *checks, lambda x: x.softmax(-1), (x,), rounds=3)
     for rows in (100, 1000):
         check = functools.partial(check_grads, lambda x: x.softmax(-1), torch.randn(rows, 1000))
-        yield [f"gradient of a softmax of {rows:,} x 1,000", duration(*best_times(check, rounds=1)), "", "", extra_memory(check)]
+        yield [
+            f"gradient of a softmax of {rows:,} x 1,000",
+            duration(*best_times(check, rounds=1)),
+            "",
+            "",
+            extra_memory(check),
+        ]
 
 
 def strategies():
@@ -157,7 +177,9 @@ def cuda():
 
 def main():
     torch.manual_seed(0)
-    sections = [s for s in (large, small, start_up, gradients, strategies, cuda) if s.__name__ in sys.argv or not sys.argv[1:]]
+    sections = [
+        s for s in (large, small, start_up, gradients, strategies, cuda) if s.__name__ in sys.argv or not sys.argv[1:]
+    ]
     print_table(["work", "ours", "peer", "ratio", "our extra memory"], (row for s in sections for row in s()))
 
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from ._core.tolerances import Tolerance
     from ._features.capabilities.requirements import available
     from ._features.compare.assertions import allclose, assert_close, objects_are_equal, tolerance
-    from ._features.gradients.checks import GradResult, check_grads, check_jvp, check_vjp
+    from ._features.gradients.checks import check_grads, check_jvp, check_vjp
+    from ._features.gradients.walk import GradResult
     from ._features.reference.checks import check_autocast, check_devices, check_reference
     from .plugin.decorators import (
         requires,
@@ -65,7 +66,8 @@ _HOMES = {
     "_core.tolerances": ("Tolerance",),
     "_features.capabilities.requirements": ("available",),
     "_features.compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
-    "_features.gradients.checks": ("GradResult", "check_grads", "check_jvp", "check_vjp"),
+    "_features.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
+    "_features.gradients.walk": ("GradResult",),
     "_features.reference.checks": ("check_autocast", "check_devices", "check_reference"),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }

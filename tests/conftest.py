@@ -62,7 +62,7 @@ def run(pytester, monkeypatch):
         if source is not None:
             pytester.makepyfile(test_it=source)
         runner = pytester.runpytest_subprocess if fresh else pytester.runpytest_inprocess
-        return runner("-p", "no:randomly", "-p", "no:cacheprovider", "--strict-markers", *args)
+        return runner("-pno:randomly", "-pno:benchmark", "-pno:cacheprovider", "--strict-markers", *args)
 
     return run_module
 

@@ -25,7 +25,7 @@ from pytest_mlnumerics import (
     requires_amp,
     requires_cuda,
 )
-from pytest_mlnumerics._backends.torch.storage import TensorStorage
+from pytest_mlnumerics._backends.torch.storage import TensorStorage, _fused_kernel
 from pytest_mlnumerics.strategies import dtypes, jax_arrays, tensors
 
 pytestmark = [requires_cuda, pytest.mark.devices("cuda")]
@@ -44,7 +44,7 @@ def test_counting_devices_does_not_start_cuda():
 
 
 @pytest.mark.dtypes("float64", "float32", "float16", "bfloat16", "complex64", "float8_e4m3fn", "int32")
-@pytest.mark.parametrize("shape", [(), (5,), (3000, 1000)])
+@pytest.mark.parametrize("shape", [(), (5,), (3000, 1000), (6000, 7001)])
 def test_comparison(device, dtype, shape):
     values = 3 + torch.rand(shape, device=device)
     expected, wrong = values.to(dtype), values.clone()
@@ -65,7 +65,18 @@ def test_a_pass_leaves_the_data_on_the_device(device, dtype, monkeypatch):
     assert_close((a.flip(1) @ b.flip(0)).to(dtype), (a @ b).to(dtype))
     q = torch.linalg.qr(a[:200, :200].double()).Q.float()
     assert_close((q.T @ q).to(dtype), (q.double().T @ q.double()).to(dtype))
-    assert sum(copied) <= 4 * 4096  # the samples that set the scale
+    assert max(copied, default=0) <= 4096  # the sample that sets the scale
+
+
+@pytest.mark.dtypes
+@pytest.mark.parametrize("error", [0.9, 1.2, torch.inf, torch.nan])
+def test_the_fused_kernel_at_the_edge_of_the_tolerance(device, dtype, error):
+    assert _fused_kernel(dtype) is not None
+    expected = torch.full((2048, 2048), -2.0, device=device, dtype=dtype)
+    expected[0, 0] = torch.inf
+    actual = expected.T.clone()
+    actual[-1, 5] += error * 0.5
+    assert bool(allclose(actual, expected, rtol=0.125, atol=0.25)) == (error < 1)
 
 
 @settings(max_examples=40)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.blocks import blocks, memory_order
-from .._core.dtypes import BOOL, Array, DType, as_dtype
+from .._core.blocks import blocks, memory_order, sample_positions
+from .._core.dtypes import BOOL, Array, DType, as_dtype, widen
 from .._core.layouts import Layout
 from .._core.trees import Node
 from .protocols import Arrays, Autodiff, Flat, View
@@ -21,8 +21,11 @@ class HostStorage:
     def host(self, data: Array) -> Array:
         return data
 
-    def take(self, data: Array, positions: Array) -> Array:
-        return data.flat[positions]
+    def computable(self, data: Array) -> Array:
+        return data if data.dtype.char == "f" else widen(data)
+
+    def take(self, data: Array, positions: Array | None = None) -> Array:
+        return data.flat[sample_positions(data.size) if positions is None else positions]
 
     def excess(self, actual: Array, expected: Array, rtol: float, equal_nan: bool) -> float:
         if actual.size <= _BLOCK:
@@ -31,7 +34,7 @@ class HostStorage:
             return _block_excess(actual, expected, rtol, equal_nan)
         axes, also_along = memory_order(expected.shape, expected.strides, actual.strides)
         actual, expected = actual.transpose(axes), expected.transpose(axes)
-        buffers = np.empty((2, _BLOCK), np.result_type(_computable(actual[:0]), _computable(expected[:0])))
+        buffers = np.empty((2, _BLOCK), np.result_type(_unpacked(actual[:0]), _unpacked(expected[:0])))
         worst = -math.inf
         for index in blocks(actual.shape, _BLOCK, also_along):
             left, right = actual[index], expected[index]
@@ -43,7 +46,7 @@ class HostStorage:
         return worst
 
 
-def _computable(values: Array) -> Array:
+def _unpacked(values: Array) -> Array:
     narrow = values.itemsize < 4 and values.dtype.kind not in "biu"
     return values.astype(np.float32) if narrow else values
 
@@ -54,7 +57,7 @@ def _block_excess(
     if expected.dtype.kind in "biu":
         return 0.0 if (actual == expected).all() else math.inf
     if actual.itemsize < 4 or expected.itemsize < 4:
-        actual, expected = _computable(actual), _computable(expected)
+        actual, expected = _unpacked(actual), _unpacked(expected)
     error = np.abs(np.subtract(actual, expected, error), error)
     allowed = np.abs(expected, allowed)
     allowed *= rtol

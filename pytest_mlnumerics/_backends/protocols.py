@@ -23,8 +23,11 @@ class Storage(Protocol):
     def host(self, data: Any) -> Array:
         """The values in NumPy, in a dtype at least as wide."""
 
-    def take(self, data: Any, positions: Array) -> Array:
-        """`host` of the elements at these row-major positions."""
+    def computable(self, data: Any) -> Any:
+        """The values where they lie, as floats of at least 32 bits."""
+
+    def take(self, data: Any, positions: Array | None = None) -> Array:
+        """`host` of the elements at these row-major positions, or else of the usual sample."""
 
     def excess(self, actual: Any, expected: Any, rtol: float, equal_nan: bool) -> float:
         """The largest `|actual - expected| - rtol * |expected|`, rounded as the data's dtype rounds.

@@ -111,8 +111,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
             from .gradcheck import checking
 
             stack.enter_context(checking(item, running))
-        stack.enter_context(outcomes.TalliedExamples(running))
-        return (yield)
+        with outcomes.TalliedExamples(running):
+            return (yield)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -179,7 +179,9 @@ OURS = """
 def test_the_report_covers_our_own_checks(run, pytester):
     result = run(OURS, "--mlnumerics-report=r.json", "--mlnumerics-report", "r.html")
     result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["*test_it.py:9 loose*", "nearest to failing*", "*test_it.py:8 assert_close, used 50%*"])
+    result.stdout.fnmatch_lines(
+        ["*test_it.py:9 loose*", "nearest to failing*", "*test_it.py:8 assert_close, used 50%*"]
+    )
     sites = json.loads((pytester.path / "r.json").read_text())["sites"]
     assert sorted((site["line"], site["check"], site["finding"]) for site in sites) == [
         (8, "assert_close", "sound"),

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 
-from ..._core.blocks import blocks, memory_order
+from ..._core.blocks import blocks, memory_order, sample_positions
 from ..._core.dtypes import Array
 
 # On the CPU a block stays in cache. On an accelerator it is large enough to hide the cost of a launch.
 _CPU_BLOCK_BYTES = 1 << 21
 _DEVICE_BLOCK_BYTES = 1 << 27
+_WORTH_COMPILING = 1 << 22  # elements
+_KERNEL = "template <typename T> T excess(T a, T e, T rtol) { return ::fabs(a - e) - rtol * ::fabs(e); }"
 
 
 class TensorStorage:
@@ -20,31 +24,23 @@ class TensorStorage:
             data = data.float()
         return data.numpy(force=True)
 
-    def take(self, data: torch.Tensor, positions: Array) -> Array:
+    def computable(self, data: torch.Tensor) -> torch.Tensor:
+        return data if data.is_complex() or data.dtype == torch.float64 else data.float()
+
+    def take(self, data: torch.Tensor, positions: Array | None = None) -> Array:
+        size, device = data.numel(), data.device
+        index = _sample_positions(size, device) if positions is None else torch.from_numpy(positions).to(device)
         if data.is_floating_point() and data.itemsize == 1:
-            return self.host(torch.take(data.view(torch.uint8), _on(data, positions)).view(data.dtype))
-        return self.host(torch.take(data, _on(data, positions)))
+            return self.host(data.view(torch.uint8).take(index).view(data.dtype))
+        return self.host(data.take(index))
 
     def excess(self, actual: torch.Tensor, expected: torch.Tensor, rtol: float, equal_nan: bool) -> float:
         if not (expected.is_floating_point() or expected.is_complex()):
             return 0.0 if torch.equal(actual, expected) else math.inf
-        actual, expected = torch.atleast_1d(actual, expected)
-        axes, also_along = memory_order(expected.shape, expected.stride(), actual.stride())
-        actual, expected = actual.permute(axes), expected.permute(axes)
-        on_cpu = actual.is_cpu
         dtype = torch.float32 if expected.itemsize == 1 else torch.promote_types(actual.dtype, expected.dtype)
-        limit = min((_CPU_BLOCK_BYTES if on_cpu else _DEVICE_BLOCK_BYTES) // dtype.itemsize, actual.numel())
-        buffers = torch.empty((2, limit), dtype=dtype, device=actual.device)
         worst = -math.inf
-        for index in blocks(actual.shape, limit, also_along if on_cpu and limit >= 256 else None):
-            left, right = actual[index].to(dtype), expected[index].to(dtype)
-            error, allowed = buffers[:, : left.numel()].view(2, *left.shape)
-            torch.sub(left, right, out=error)
-            if dtype.is_complex:
-                error, allowed = error.abs(), right.abs()
-            else:
-                error, allowed = error.abs_(), torch.abs(right, out=allowed)
-            excess = error.sub_(allowed, alpha=rtol).amax().item()
+        for left, right, error in _excesses(actual, expected, rtol, dtype):
+            excess = error.amax().item()
             if excess != excess:
                 error.masked_fill_(left == right, 0)
                 if equal_nan:
@@ -56,8 +52,47 @@ class TensorStorage:
         return worst
 
 
-def _on(data: torch.Tensor, positions: Array) -> torch.Tensor:
-    return torch.from_numpy(positions).to(data.device)
+def _excesses(
+    actual: torch.Tensor, expected: torch.Tensor, rtol: float, dtype: torch.dtype
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each block of both tensors, and `|actual - expected| - rtol * |expected|` for it."""
+    on_cpu, size = actual.is_cpu, actual.numel()
+    limit = (_CPU_BLOCK_BYTES if on_cpu else _DEVICE_BLOCK_BYTES) // dtype.itemsize
+    kernel = _fused_kernel(dtype) if actual.is_cuda and size >= _WORTH_COMPILING else None
+    pairs = iter([(actual, expected)])
+    if size > limit:
+        axes, also_along = memory_order(expected.shape, expected.stride(), actual.stride())
+        actual, expected = actual.permute(axes), expected.permute(axes)
+        pairs = ((actual[i], expected[i]) for i in blocks(actual.shape, limit, also_along if on_cpu else None))
+    # An accelerator's allocator reuses its memory by itself.
+    buffers = torch.empty((2, limit), dtype=dtype, device="cpu") if on_cpu and size > limit else None
+    for left, right in pairs:
+        left, right = left.to(dtype), right.to(dtype)
+        if kernel is not None:
+            yield left, right, kernel(left, right, rtol=rtol)
+        elif buffers is None or dtype.is_complex:
+            yield left, right, (left - right).abs().sub_(right.abs(), alpha=rtol)
+        else:
+            error, allowed = buffers[:, : left.numel()].view(2, *left.shape)
+            yield left, right, torch.sub(left, right, out=error).abs_().sub_(torch.abs(right, out=allowed), alpha=rtol)
+
+
+@functools.cache
+def _fused_kernel(dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
+    """One pass over memory in place of four, if this torch can compile it and it gives the right answer."""
+    try:
+        from torch.cuda.jiterator import _create_jit_fn
+
+        kernel: Callable[..., torch.Tensor] = _create_jit_fn(_KERNEL, rtol=0.0)
+        ones = torch.ones(8, dtype=dtype, device="cuda")
+        return kernel if not dtype.is_complex and kernel(-3 * ones, -ones, rtol=0.5).tolist() == [1.5] * 8 else None
+    except Exception:
+        return None
+
+
+@functools.lru_cache(maxsize=32)
+def _sample_positions(size: int, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(sample_positions(size)).to(device)
 
 
 TENSORS = TensorStorage()

@@ -1,15 +1,19 @@
-"""The typical and the largest magnitude of an expected array, from which its default `atol` comes."""
+"""The typical and the largest magnitude of an expected array, from which its default `atol` comes.
+
+A scan of the whole array runs where the data lie, with only those operators that NumPy and torch share.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from ..._backends.numpy import HOST
 from ..._backends.protocols import View
-from ..._core.blocks import SAMPLE, blocks, sample_positions
-from ..._core.dtypes import Array, widen
+from ..._core.blocks import SAMPLE, blocks
 
 FILL = -9000.0  # masks fill with -1e4 or lower, and sometimes add that to a logit
 _ENOUGH = 32
@@ -18,47 +22,44 @@ _ENOUGH = 32
 def typical_magnitude(view: View) -> float:
     """The lower median of the distinct live magnitudes, or 0 if nothing is live."""
     size = math.prod(view.shape)
-    if size <= SAMPLE:
-        sample = widen(view.storage.host(view.data)).ravel()
-    else:
-        sample = widen(view.storage.take(view.data, sample_positions(size)))
-    live = _live(sample, FILL)
+    sample = view.storage.host(view.data) if size <= SAMPLE else view.storage.take(view.data)
+    live = _live(HOST.computable(sample).ravel(), FILL)
     if not live.size or (size > SAMPLE and live.size < _ENOUGH):
         # Share the sample out by count, so that a few crowded blocks weigh what they should.
         floor = _floor(view)
-        stride = max(1, sum(part.size for part in _all_live(view, floor)) // SAMPLE)
-        live = np.concatenate([part[::stride].copy() for part in _all_live(view, floor)])
+        stride = max(1, sum(map(len, _all_live(view, floor))) // SAMPLE)
+        live = np.concatenate([view.storage.host(part[::stride]).copy() for part in _all_live(view, floor)])
     if not live.size:
         return 0.0
     live.sort()
-    distinct = np.append(live[:-1][live[:-1] != live[1:]], live[-1])
-    return float(distinct[(distinct.size - 1) // 2])
+    before_last = live[:-1][live[:-1] != live[1:]]  # every distinct value but the largest
+    return float(before_last[before_last.size // 2] if before_last.size else live[0])
 
 
 def largest_magnitude(view: View) -> float:
     """Over the whole array, since a sample would miss the diagonal of a large identity matrix."""
-    return max(float(part.max(initial=0)) for part in _all_live(view, _floor(view)))
+    return max((float(part.max()) for part in _all_live(view, _floor(view)) if len(part)), default=0.0)
 
 
 def _floor(view: View) -> float:
     """Values at or below this are a mask's fill, unless nothing else is finite."""
-    return FILL if any((np.isfinite(part) & _above(part, FILL)).any() for part in _parts(view)) else -math.inf
+    return FILL if any(((abs(part) < math.inf) & _above(part, FILL)).any() for part in _parts(view)) else -math.inf
 
 
-def _parts(view: View) -> Iterator[Array]:
-    for index in blocks(view.shape, 1 << 16):
-        yield widen(view.storage.host(view.data[(*index, ...)])).ravel()
+def _parts(view: View) -> Iterator[Any]:
+    for index in blocks(view.shape, 1 << (16 if view.device == "cpu" else 22)):
+        yield view.storage.computable(view.data[(*index, ...)]).ravel()
 
 
-def _all_live(view: View, floor: float) -> Iterator[Array]:
+def _all_live(view: View, floor: float) -> Iterator[Any]:
     return (_live(part, floor) for part in _parts(view))
 
 
-def _above(values: Array, floor: float) -> Array:
-    return (values.real > floor) | (values.imag != 0) if values.dtype.kind == "c" else values > floor
+def _above(values: Any, floor: float) -> Any:
+    is_real = values.real.dtype == values.dtype
+    return values > floor if is_real else (values.real > floor) | (values.imag != 0)
 
 
-def _live(values: Array, floor: float) -> Array:
-    magnitudes = np.abs(values)
-    live: Array = magnitudes[_above(values, floor) & (magnitudes > 0) & (magnitudes < math.inf)]
-    return live
+def _live(values: Any, floor: float) -> Any:
+    magnitudes = abs(values)
+    return magnitudes[_above(values, floor) & (magnitudes > 0) & (magnitudes < math.inf)]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import unittest
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from .budget import BaselineBudget, SensitivityBudget
 from .pairing import check_leaves, check_structure, output_names, pair_parameters, shared_cotangents
 from .runs import Side
 from .verdict import Contest
+
+_T = TypeVar("_T")
 
 
 def check_reference(
@@ -108,16 +111,15 @@ def check_autocast(
         if all(leaf.dtype.part is FLOAT64 for leaf in plain.program.inputs):
             raise ValueError("autocast leaves float64 and integers alone, so nothing would be checked; pass float32")
         tree, differentiable = _reference_tree(plain, mixed.program, grads)
-        with _blaming(f"{title}: the forward pass"):
-            check_structure(title, mixed.tree()[0], tree, tree)
-            ours, true = mixed.results({}), plain.results({})
+        check_structure(title, _blaming(f"{title}: the forward pass", mixed.tree)[0], tree, tree)
+        ours, true = mixed.results({}), plain.results({})
         check_leaves(title, ours, true, dtypes=False)
         cotangents = {}
         if plain.program.checked:
             cotangents = shared_cotangents(ours, true, differentiable)
             true = plain.results(cotangents)
-            with _blaming(f"{title}: the backward pass"):
-                ours = _with_loss_scaling(mixed, cotangents, 16 if low is FLOAT16 else 0)
+            exponent = 16 if low is FLOAT16 else 0
+            ours = _blaming(f"{title}: the backward pass", lambda: _with_loss_scaling(mixed, cotangents, exponent))
         budget = None if _is_explicit(options) else SensitivityBudget(plain, true, cotangents, low)
         dtypes = {name: coarser(leaf.dtype, low) for name, leaf in ours.items()}
         notes = ["The gradients come from the backward pass, run outside the autocast region."] * bool(cotangents)
@@ -158,11 +160,11 @@ def _checking(title: str, grads: Any, closeness: dict[str, Any]) -> Iterator[tup
         yield title + f" ({err_msg})" * bool(err_msg), options
 
 
-@contextlib.contextmanager
-def _blaming(what: str, hint: str = "") -> Iterator[None]:
+def _blaming(what: str, run: Callable[[], _T], hint: str = "") -> _T:
+    """The other side got through this step, so an exception is a finding."""
     __tracebackhide__ = True
     try:
-        yield
+        return run()
     except (AssertionError, unittest.SkipTest):
         raise
     except Exception as error:
@@ -219,7 +221,8 @@ def _against_baseline(
     notes = pair_parameters(f, reference, grads=False if reference.framework == "numpy" else grads)
     for truth in _widest(reference):
         try:
-            true_tree, differentiable = _reference_tree(truth, f, grads)
+            with warnings.catch_warnings(record=True):  # a kernel may warn before it refuses
+                true_tree, differentiable = _reference_tree(truth, f, grads)
             break
         except Exception:
             if truth.precision is None:
@@ -246,8 +249,7 @@ def _against_baseline(
     if f.checked:
         cotangents = shared_cotangents(ours, true, differentiable)
         true, base = truth.results(cotangents), baseline.results(cotangents)
-        with _blaming(f"{title}: the backward pass of f", hint):
-            ours = side.results(cotangents)
+        ours = _blaming(f"{title}: the backward pass of f", lambda: side.results(cotangents), hint)
         notes += [f"No output of f has a gradient. {hint.strip()}"] * (not any(has_gradient.values()))
     if truth.precision is not FLOAT64 and any(leaf.dtype.part is not FLOAT64 for leaf in reference.inputs):
         notes.append(

@@ -184,4 +184,4 @@ def test_calls_do_not_grow_with_size(xp):
         check_grads(lambda x: made.append(1) or xp.m.tanh(x), xp.randn(size))
         return len(made)
 
-    assert calls(100_000) <= calls(10) < 100
+    assert max(map(calls, (10, 1000, 100_000))) < 70

@@ -11,6 +11,7 @@ from hypothesis import Phase, given, settings
 from torch import nn
 
 from pytest_mlnumerics import InconclusiveCheck, check_autocast, check_devices, check_reference
+from pytest_mlnumerics._core import scope
 from pytest_mlnumerics.strategies import operands
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -183,9 +184,10 @@ def test_a_reference_that_returns_nothing_is_no_pass():
         check_reference(lambda x: None, lambda x: None, torch.ones(2))
 
 
-def test_check_devices_skips_with_nothing_to_compare(describe_machine):
+def test_check_devices_skips_with_nothing_to_compare(describe_machine, monkeypatch):
+    monkeypatch.setattr(scope, "current", scope.Scope())  # as outside pytest
     describe_machine("no GPU")
-    with pytest.raises((unittest.SkipTest, pytest.skip.Exception), match="needs an accelerator"):
+    with pytest.raises(unittest.SkipTest, match="needs an accelerator"):
         check_devices(torch.sin, torch.ones(2))
     with pytest.raises(ValueError, match="Did you mean 'cuda'"):
         check_devices(torch.sin, torch.ones(2), ["cdua"])

@@ -1,6 +1,7 @@
 import math
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_unique_can_use_every_value():
 def test_typical_arrays_are_dense_and_varied():
     drawn = examples(ndarrays((32, 32)))
     assert np.mean([np.unique(x).size > 900 for x in drawn]) > 0.85
-    assert all(9e-4 < np.abs(x).min() and np.abs(x).max() <= 10 for x in drawn)
+    assert all(np.abs(x).min() > 9e-4 and np.abs(x).max() <= 10 for x in drawn)
 
 
 def test_edge_values_come_up():
@@ -161,6 +162,7 @@ def test_one_negative_element_shrinks_to_one_element(strategy):
 def test_a_failure_prints_code_that_rebuilds_it(strategy, through_data):
     seen = []
 
+    @settings(phases=["generate", "shrink"])
     @given(st.data() if through_data else strategy)
     def fails(x):
         seen.append(x := x.draw(strategy) if through_data else x)
@@ -171,7 +173,7 @@ def test_a_failure_prints_code_that_rebuilds_it(strategy, through_data):
         fails()
     notes = "\n".join(caught.value.__notes__)
     code = re.search(r"Draw 1: (.*)" if through_data else r"\n    x=(.*?),( +#[^\n]*)?\n\)", notes, re.S)[1]
-    rebuilt = eval(code, {"torch": torch, "np": np, "jnp": jnp, "pytest_mlnumerics": pytest_mlnumerics})
+    rebuilt = eval(code, {"torch": torch, "np": np, "jax": jax, "jnp": jnp, "pytest_mlnumerics": pytest_mlnumerics})
     assert objects_are_equal(rebuilt, seen[-1], True, rtol=0, atol=0, equal_nan=True)
     if isinstance(rebuilt, torch.Tensor):
         assert (rebuilt.stride(), rebuilt.requires_grad) == (seen[-1].stride(), seen[-1].requires_grad)
