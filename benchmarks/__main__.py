@@ -4,7 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("speed", "closeness_verdicts", "bug_hunt", "rms_norms", "builtin_gradients", "gradient_verdicts")
+NAMES = (
+    "speed",
+    "closeness_verdicts",
+    "bug_hunt",
+    "rms_norms",
+    "audit_scipy",
+    "builtin_gradients",
+    "gradient_verdicts",
+)
 
 if sys.argv[1:] and sys.argv[1] not in NAMES:
     sys.exit(f"usage: python benchmarks [{' | '.join(NAMES)}]")

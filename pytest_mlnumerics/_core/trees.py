@@ -66,12 +66,12 @@ class Walker:
         if isinstance(value, list | tuple):
             return Node("sequence", dict(enumerate(value)), kind)
         if isinstance(value, Mapping):
-            return _mapping(value)
+            return self._mapping(value)
         if dataclasses.is_dataclass(kind):
             return _dataclass(value)
         # Asked of the class, since some trees forward unknown attributes to their leaves.
         if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
-            return _mapping(value)
+            return self._mapping(value)
         if isinstance(value, Sequence):
             return Node("sequence", dict(enumerate(value)), kind)
         return self._registered(value)
@@ -129,20 +129,23 @@ class Walker:
         # A Parameter and a Tensor are both arrays; the comparison checks their frameworks.
         return self._is_array(actual) and self._is_array(expected)
 
+    def _mapping(self, value: Any) -> Node:
+        children = value if type(value) is dict else {key: value[key] for key in value.keys()}  # noqa: SIM118
 
-def _mapping(value: Any) -> Node:
-    children = value if type(value) is dict else {key: value[key] for key in value.keys()}  # noqa: SIM118
+        def rebuild(new: list[Any]) -> Any:
+            items = dict(zip(children, new, strict=True))
+            if isinstance(value, dict):
+                clone = copy.copy(value)  # keeps what a subclass holds besides its items
+                for key, item in items.items():
+                    clone[key] = item
+                return clone
+            # Its framework knows what else it holds, such as a TensorDict's batch size.
+            node = self._registered(value)
+            if node and list(map(id, node.children.values())) == list(map(id, children.values())):
+                return node.rebuild(new)
+            return type(value)(items)
 
-    def rebuild(new: list[Any]) -> Any:
-        items = dict(zip(children, new, strict=True))
-        if isinstance(value, dict):
-            clone = copy.copy(value)  # keeps what a subclass holds besides its items
-            for key, item in items.items():
-                clone[key] = item
-            return clone
-        return type(value)(items)
-
-    return Node("mapping", children, rebuild)
+        return Node("mapping", children, rebuild)
 
 
 def _dataclass(value: Any) -> Node:

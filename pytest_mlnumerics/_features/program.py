@@ -6,7 +6,7 @@ import contextlib
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,11 +36,11 @@ class Leaf:
         return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.dtype.is_complex else precision
 
 
-class _Hole:
-    """Stands in the argument tree for a leaf that each run gets anew."""
+class _Hole(NamedTuple):
+    """The place of a leaf that each run gets anew."""
 
-    def __init__(self, fill: Callable[[Sequence[Any]], Any], index: int | None = None) -> None:
-        self.fill, self.index = fill, index
+    fill: Callable[[Sequence[Any]], Any]
+    input: int | None = None
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
@@ -90,7 +90,8 @@ class Program:
         self._rewind: Callable[[], None] = lambda: None
         self.output_names: list[str] = []
         self._add_module(function, "parameter ")
-        self._template = trees.map(self._add, args)
+        self._args = args
+        self._holes = [self._add(path, leaf) for path, leaf in trees.leaves(args, empty_nodes=True)]
         if any(self._asked.values()):
             for index, asked in self._asked.items():
                 self.inputs[index] = replace(self.inputs[index], checked=asked)
@@ -164,18 +165,13 @@ class Program:
         self._rewind()
         for slot, hole in self._slots:
             slot.assign(hole.fill(arrays))
-        filled = trees.map(lambda _, leaf: leaf.fill(arrays) if type(leaf) is _Hole else leaf, self._template)
-        return tuple(filled)
+        return self._map(lambda hole, leaf: leaf if hole is None else hole.fill(arrays))
 
     def like_arguments(self, arrays: dict[int, Any]) -> tuple[Any, ...]:
         """A tree shaped like the arguments, with `arrays` by input and no tangent elsewhere."""
-
-        def pick(_: Path, leaf: Any) -> Any:
-            if type(leaf) is not _Hole:
-                return self.no_tangent(leaf)
-            return self.no_tangent(leaf.fill(())) if leaf.index is None else arrays[leaf.index]
-
-        return tuple(trees.map(pick, self._template))
+        return self._map(
+            lambda hole, leaf: self.no_tangent(leaf) if hole is None or hole.input is None else arrays[hole.input]
+        )
 
     def no_tangent(self, leaf: Any) -> Any:
         return leaf if leaf is None or trees.open(leaf) else self.autodiff.no_tangent(leaf)
@@ -218,6 +214,10 @@ class Program:
         dtype, device = self.arrays.describe(array)
         return Leaf(name, self.read(array), dtype or FLOAT64, device)
 
+    def _map(self, replace_leaf: Callable[[_Hole | None, Any], Any]) -> tuple[Any, ...]:
+        holes = iter(self._holes)
+        return tuple(trees.map(lambda _, leaf: replace_leaf(next(holes), leaf), self._args))
+
     def _of_checked(self, arrays: Sequence[Any]) -> Flat:
         def function(checked: Sequence[Any]) -> list[Any]:
             merged = dict(enumerate(arrays)) | dict(zip(self.checked, checked, strict=True))
@@ -225,17 +225,17 @@ class Program:
 
         return function
 
-    def _add(self, path: Path, leaf: Any) -> Any:
+    def _add(self, path: Path, leaf: Any) -> _Hole | None:
         name = f"args{render(path)}"
         if self._numbers and type(leaf) in (float, complex):
             values = np.asarray(leaf)
             return self._add_input(Leaf(name, values, as_dtype(values.dtype), number=True))
         if self._add_module(leaf, f"{name}."):
-            return leaf
+            return None
         hole = self._add_array(name, leaf, checked=True)
-        if hole is not None and hole.index is not None:
-            self._asked[hole.index] = _backends.autodiff(owner(leaf).name).asks_for_gradient(leaf)  # type: ignore[union-attr]
-        return hole or leaf
+        if hole is not None and hole.input is not None and (source := owner(leaf)):
+            self._asked[hole.input] = _backends.autodiff(source.name).asks_for_gradient(leaf)
+        return hole
 
     def _add_module(self, value: Any, prefix: str) -> bool:
         state = self.autodiff.module_state(value)

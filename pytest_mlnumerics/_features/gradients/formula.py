@@ -14,6 +14,7 @@ from ..._core.rounding import random_factors
 from . import search
 from .claims import CannotTell, Claim, Settings, Trial, WrongDerivative, dot, norm, one_hot
 from .subject import Subject, element_name, flat, unflat
+from .ties import has_entangled_ties
 
 COARSEST = 0.2  # a check that would miss a relative error of this size does not pass
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
@@ -56,8 +57,19 @@ class Reading:
 def check_formula(subject: Subject, index: int, modes: Sequence[str], settings: Settings) -> float:
     """Raise unless the derivative for one input is right. Return the smallest relative error it could see."""
     examination = _Examination(subject, index, modes, settings)
-    resolution = examination.run()
-    if subject.dtype(index) is FLOAT64 and not all(reading.is_smooth for reading in examination.readings):
+    entangled = False
+    try:
+        resolution = examination.run()
+    except WrongDerivative:
+        if not (entangled := has_entangled_ties(subject, index)):
+            raise
+        examination = _Examination(subject, index, modes, settings)
+        examination.run_keeping_ties()
+        if subject.dtype(index) is not FLOAT64:
+            name = subject.program.inputs[index].name
+            raise CannotTell(f"three or more elements of {name} tie at a kink; pass distinct values") from None
+        resolution = math.inf
+    if subject.dtype(index) is FLOAT64 and (entangled or not all(r.is_smooth for r in examination.readings)):
         # A kink widens what passes for every element that shares an output with it. Nearby there is none.
         values = subject.values.copy()
         for checked in subject.program.checked:
@@ -72,7 +84,7 @@ def check_formula(subject: Subject, index: int, modes: Sequence[str], settings: 
                 raise
     if resolution <= COARSEST:
         return resolution
-    if examination.is_zero():
+    if not entangled and examination.is_zero():
         return 0.0
     dtype = subject.dtype(index)
     raise CannotTell(
@@ -112,6 +124,14 @@ class _Examination:
         if self.gross is not None:
             raise self.gross
         return min(reading.resolution for reading in self.readings)
+
+    def run_keeping_ties(self) -> None:
+        """Raise what is certainly wrong along the directions in which equal elements move alike."""
+        for claim in self.claims:
+            self._require_finite(claim)
+        self._read_aligned()
+        if self.gross is not None:
+            raise self.gross
 
     def is_zero(self) -> bool:
         """Whether the derivative is zero for all that this precision can express, rather than hidden by noise."""
@@ -237,10 +257,13 @@ class _Examination:
             where = f"no single element stands out; measured along {reading.name}"
             self.gross = search.wrong(claim, weights, reading.along, trial, where)
 
-    def _look_closer(self) -> None:
-        """In a noisy function: directions in which errors add up, then the most suspicious elements alone."""
+    def _read_aligned(self) -> None:
         self._read(_RADIAL, self._direction(np.where(self.values < 0, -2.0, 2.0), relative=True))
         self._read(_UNIFORM, self._direction(np.full_like(self.values, 2.0), relative=False))
+
+    def _look_closer(self) -> None:
+        """In a noisy function: directions in which errors add up, then the most suspicious elements alone."""
+        self._read_aligned()
         relative, absolute = self.readings[:2]
         reading = absolute if absolute.resolution < 2 * relative.resolution else relative
         if max(self.values.size, self.signs.size) > _SCREEN_LIMIT or not reading.slopes.step.any():

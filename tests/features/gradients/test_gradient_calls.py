@@ -1,3 +1,4 @@
+import collections
 import copy
 import random
 
@@ -54,6 +55,19 @@ def test_other_arguments_pass_through():
         return {"picked": x[rows] * scale, "rows": rows}
 
     assert check_grads(f, (torch.randn(5), torch.tensor([0, 0, 3]), "mean", 0.5, None)).arguments == ("args[0]",)
+
+
+def test_a_container_only_ever_holds_arrays_and_keeps_its_other_state():
+    class Batch(collections.UserDict):
+        def __init__(self, items, size=None):
+            super().__init__({key: torch.as_tensor(value) for key, value in items.items()})
+            self.size = size
+
+    torch.utils._pytree.register_pytree_node(
+        Batch, lambda batch: ([batch["x"]], batch.size), lambda leaves, size: Batch({"x": leaves[0]}, size)
+    )
+    result = check_grads(lambda batch: batch["x"] / batch.size, (Batch({"x": torch.randn(4)}, 4),))
+    assert result.arguments == ("args[0]['x']",)
 
 
 def test_in_place_and_random_functions():

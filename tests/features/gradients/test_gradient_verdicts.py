@@ -140,6 +140,24 @@ def test_at_a_kink_only_slopes_between_the_sides_pass(xp, at_zero, valid):
     assert check_grads(f, x) if valid else "a kink" in failure(f, x)
 
 
+@pytest.mark.parametrize("f", [lambda x: x.sort().values, lambda x: x.median(-1).values, lambda x: x.topk(5).values])
+def test_many_way_ties(f):
+    for _ in range(5):
+        x = torch.randint(1, 5, (3, 15)).bfloat16()
+        assert check_grads(f, x).resolution < 1e-6
+        failure(lambda x: f(x) + 0.1 * f(x).detach(), x)
+
+
+def test_a_gradient_that_is_wrong_only_at_a_tie_fails(xp):
+    def to_every_maximum(x):
+        return xp.detach(x.max()) + ((x - xp.detach(x)) * (x == x.max())).sum()
+
+    assert check_grads(to_every_maximum, xp.array([3, 2, 1]))
+    failure(to_every_maximum, xp.array([3, 3, 3, 1]))
+    steep_at_zero = xp.rule(xp.relu, lambda x: (x > 0) + 2.0 * (x == 0))
+    failure(lambda x: steep_at_zero(x).sum(), xp.array(np.zeros(6)))
+
+
 def test_second_order(xp):
     x = xp.randn(12)
     assert "rev of rev" in check_grads(xp.rule(xp.m.sin, xp.m.cos), x, order=2).modes
