@@ -28,7 +28,7 @@ from pytest_mlnumerics.strategies import tensors
 LARGE = 1 << 25
 
 
-def best_times(*calls, rounds=5, number=1):
+def best_times(*calls, rounds=3, number=1):
     times = [[timeit.timeit(call, number=number) / number for call in calls] for _ in range(rounds + 1)]
     return [min(column) for column in zip(*times[1:], strict=True)]
 
@@ -101,6 +101,8 @@ def large():
     arrays = actual.numpy(), expected.numpy()
     numpy_check = functools.partial(np.testing.assert_allclose, rtol=1e-5)
     yield race("2^25 float32, NumPy", "NumPy", assert_close, numpy_check, *arrays, memory=True)
+    crossed = np.asfortranarray(arrays[0].reshape(4096, -1)), arrays[1].reshape(4096, -1)
+    yield race("2^25 float32, NumPy, one transposed", "NumPy", assert_close, numpy_check, *crossed, memory=True)
     in_jax = (jax.device_put(x, jax.devices("cpu")[0]) for x in arrays)
     yield race("2^25 float32, JAX", "chex", assert_close, chex.assert_trees_all_close, *in_jax, memory=True)
     one_off = actual.clone()
@@ -120,7 +122,7 @@ def small():
 
     yield race("64 elements", "torch", assert_close, torch.testing.assert_close, *pair(64), number=2000)
     for name, peer in (("torch", torch.testing.assert_close), ("coola", objects_are_allclose)):
-        yield race("3,000 small tensors", name, assert_close, peer, *state_dicts(3000))
+        yield race("3,000 small tensors", name, assert_close, peer, *state_dicts(3000), rounds=15)
     yield growth("ten times the leaves", state_dicts(3000), state_dicts(30000))
 
 
@@ -133,7 +135,7 @@ def start_up():
             command = [sys.executable, "-m", "pytest", "-p", "no:randomly", *args]
             return lambda: subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
 
-        own, without = best_times(pytest(), pytest("-p", "no:mlnumerics"), rounds=25)
+        own, without = best_times(pytest(), pytest("-p", "no:mlnumerics"), rounds=40)
     yield [
         "pytest's start-up",
         duration(own),

@@ -39,6 +39,8 @@ class HostStorage:
         for index in blocks(actual.shape, _BLOCK, also_along):
             left, right = actual[index], expected[index]
             scratch = () if buffers.dtype.kind != "f" else buffers[:, : left.size].reshape(2, *left.shape)
+            if also_along is not None:  # read the tile in its own order first, and transpose it in cache
+                left = left.copy(order="K")
             excess = _block_excess(left, right, rtol, equal_nan, *scratch)
             if not excess < math.inf:
                 return math.inf
@@ -62,7 +64,8 @@ def _block_excess(
     allowed = np.abs(expected, allowed)
     allowed *= rtol
     error -= allowed
-    worst = float(np.maximum.reduce(error, None))
+    # argmax finds a NaN first, and on a small array it costs a fraction of max.
+    worst = float(error.item(error.argmax()) if error.size < 4096 else error.max())
     if worst != worst:
         error[actual == expected] = 0
         if equal_nan:

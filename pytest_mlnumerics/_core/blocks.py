@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ def blocks(shape: Sequence[int], limit: int, also_along: int | None = None) -> I
     """
     extents = [1] * len(shape)
     if also_along is not None:
-        extents[also_along] = min(shape[also_along], 256)
+        extents[also_along] = min(shape[also_along], math.isqrt(limit))
         limit //= extents[also_along]
     for axis in reversed(range(len(shape))):
         if axis != also_along:

@@ -58,7 +58,7 @@ class Walker:
     def open(self, value: Any) -> Node | None:
         """The top level of `value`, or None for a leaf."""
         kind = type(value)
-        if kind in _SCALARS or self._is_array(value) or isinstance(value, str | bytes | bytearray | type):
+        if self._is_array(value) or kind in _SCALARS or isinstance(value, str | bytes | bytearray | type):
             return None
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             fields = dict(zip(kind._fields, value, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,14 +19,14 @@ if TYPE_CHECKING:
     from .._features.capabilities.requirements import Requirement
 
 
-@dataclass
 class Shared:
-    """What all tests of a run have in common."""
+    """What all tests of a run have in common. No dataclass, which would add a millisecond to every start-up."""
 
-    ini_layers: list[tuple[str | None, Layer]] = field(default_factory=list)  # each with its kind of device
-    required: list[str] = field(default_factory=list)
-    capabilities: dict[Path | None, dict[str, Any]] = field(default_factory=dict)  # by test folder
-    probes: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.ini_layers: list[tuple[str | None, Layer]] = []  # each with its kind of device
+        self.required: list[str] = []
+        self.capabilities: dict[Path | None, dict[str, Any]] = {}  # by test folder
+        self.probes: dict[str, Callable[[], Any]] = {}
 
 
 SHARED = pytest.StashKey[Shared]()

@@ -42,6 +42,7 @@ class TensorStorage:
         for left, right, error in _excesses(actual, expected, rtol, dtype):
             excess = error.amax().item()
             if excess != excess:
+                left, right = left.to(dtype), right.to(dtype)
                 error.masked_fill_(left == right, 0)
                 if equal_nan:
                     error.masked_fill_(left.isnan() & right.isnan(), 0)
@@ -64,17 +65,29 @@ def _excesses(
         axes, also_along = memory_order(expected.shape, expected.stride(), actual.stride())
         actual, expected = actual.permute(axes), expected.permute(axes)
         pairs = ((actual[i], expected[i]) for i in blocks(actual.shape, limit, also_along if on_cpu else None))
-    # An accelerator's allocator reuses its memory by itself.
-    buffers = torch.empty((2, limit), dtype=dtype, device="cpu") if on_cpu and size > limit else None
-    for left, right in pairs:
-        left, right = left.to(dtype), right.to(dtype)
-        if kernel is not None:
-            yield left, right, kernel(left, right, rtol=rtol)
-        elif buffers is None or dtype.is_complex:
-            yield left, right, (left - right).abs().sub_(right.abs(), alpha=rtol)
-        else:
+    if on_cpu and size > limit and not dtype.is_complex:
+        buffers = torch.empty((2, limit), dtype=dtype, device="cpu")
+        for left, right in pairs:
             error, allowed = buffers[:, : left.numel()].view(2, *left.shape)
-            yield left, right, torch.sub(left, right, out=error).abs_().sub_(torch.abs(right, out=allowed), alpha=rtol)
+            packed = _packed(right, allowed)
+            torch.sub(_packed(left, error), packed, out=error).abs_()
+            yield left, right, error.sub_(torch.abs(packed, out=allowed), alpha=rtol)
+        return
+    for left, right in ((left.to(dtype), right.to(dtype)) for left, right in pairs):
+        yield left, right, kernel(left, right, rtol=rtol) if kernel else (left - right).abs().sub_(right.abs(), alpha=rtol)
+
+
+def _packed(block: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+    """`block`, or its copy in `buffer` where that is quicker to compute with."""
+    across = next((axis for axis in range(block.ndim - 1) if block.stride(axis) == 1 and block.shape[axis] >= 64), None)
+    if across is not None:
+        # Transposing straight from memory thrashes the cache. Go through a copy whose rows are no power of two long.
+        rows = block.movedim(across, -1)
+        staged = rows.new_empty((*rows.shape[:-1], rows.shape[-1] + 16))[..., :-16]
+        block = staged.copy_(rows).movedim(-1, across)
+    elif block.dtype == buffer.dtype and (block.stride(-1) == 1 or block.itemsize >= 4):
+        return block  # only 16-bit kernels are so slow on strided data that a copy pays
+    return buffer.copy_(block)
 
 
 @functools.cache

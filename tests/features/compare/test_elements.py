@@ -152,6 +152,20 @@ def test_bad_options_are_never_a_verdict(options, error):
             check([], [], **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2, torch.complex64])
+@pytest.mark.parametrize("arrange", [lambda x: x.mT.contiguous().mT, lambda x: x.repeat_interleave(2, -1)[..., ::2]])
+@pytest.mark.parametrize("position", [(0, 0, 1), (1, 699, 1099), (1, 3, 1030)])
+def test_no_element_of_a_large_array_is_passed_over(dtype, arrange, position):
+    values = 1 + torch.rand(2, 700, 1100)
+    values[0, 0, 0] = math.inf
+    expected, wrong = values.to(dtype), values.clone()
+    wrong[position] = -1
+    for left, right, verdict in ((values, expected, True), (wrong, expected, False)):
+        left = arrange(left.to(dtype)) if dtype.itemsize > 1 else arrange(left.to(dtype).view(torch.uint8)).view(dtype)
+        for pair in ((left, right), (right, left), map(_backends.arrays("torch").to_numpy, (left, right))):
+            assert bool(allclose(*pair)) == verdict
+
+
 def test_inputs_are_left_as_they_were():
     actual, expected = torch.randn(300, 300).T, torch.randn(300, 300)
     copies = actual.clone(), expected.clone()
