@@ -58,6 +58,7 @@ CASES = {
     **{f"jax {name}": (lambda name=name: getattr(jax.nn, name), ROWS) for name in JAX_ACTIVATIONS.split()},
     "jax dot_product_attention": (lambda: jitted_attention, SEQUENCE * 3),
 }
+SECOND_ORDER_SEEDS = {"jax dot_product_attention": 3}  # each takes minutes
 
 
 def run_case(name):
@@ -69,7 +70,7 @@ def run_case(name):
         torch.manual_seed(seed)
         rng = np.random.default_rng(seed)
         f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
-        for order in (2, 1):
+        for order in (2, 1) if seed < SECOND_ORDER_SEEDS.get(name, 20) else (1,):
             try:
                 check_grads(f, args, order, seed=seed)
                 outcome = "pass"
@@ -86,12 +87,12 @@ def run_case(name):
 def main():
     names = [name for name in CASES if not (words := [a for a in sys.argv[1:] if a != "--quick"]) or name in words]
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        results = list(pool.map(run_case, names))
+        results = list(pool.map(run_case, names[::-1]))
     rows = []
-    for group in sorted({outcomes[0][:2] for outcomes in results}):
-        members = [outcomes for outcomes in results if outcomes[0][:2] == group]
-        count = collections.Counter(outcome for outcomes in members for *_, outcome in outcomes)
-        rows.append([*group, len(members), *(share(count[key], count.total()) for key in ("pass", "fail"))])
+    for group in sorted({outcome[:2] for outcomes in results for outcome in outcomes}):
+        functions = sum(any(outcome[:2] == group for outcome in outcomes) for outcomes in results)
+        count = collections.Counter(outcome[2] for outcomes in results for outcome in outcomes if outcome[:2] == group)
+        rows.append([*group, functions, *(share(count[key], count.total()) for key in ("pass", "fail"))])
     print_table(["framework", "highest order", "functions", "passes", "false alarms"], rows)
 
 

@@ -121,13 +121,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--verbose", action="store_true")
-    parser.add_argument("--no-jax", action="store_true")
+    parser.add_argument("--jax-share", type=float, default=0.2, help="of the cases; JAX takes five times as long")
     parser.add_argument("--sections", default="free,locked,reference")
     options = parser.parse_args()
     cases = list(enumerate(itertools.product(OPS, DTYPES, SHAPES, MAGNITUDES)))
     if options.quick:
-        cases = [cases[i] for i in np.random.default_rng(0).permutation(len(cases))[: len(cases) // 10]]
-    jobs = [(number, case, options.sections.split(","), not options.no_jax) for number, case in cases]
+        cases = [cases[i] for i in sorted(np.random.default_rng(0).permutation(len(cases))[: len(cases) // 10])]
+    with_jax = np.random.default_rng(1).random(cases[-1][0] + 1) < options.jax_share
+    jobs = [(number, case, options.sections.split(","), with_jax[number]) for number, case in cases]
     counts = collections.defaultdict(collections.Counter)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for section, checker, bug, outcome, case in itertools.chain.from_iterable(

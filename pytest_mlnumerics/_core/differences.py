@@ -21,10 +21,10 @@ _HALF_EPS = 2.0**-7
 
 
 class Rounding(NamedTuple):
-    """Rounding moves an output `y` by up to `eps * |y| / 2 + subnormal`, and cancellation by `shared` more."""
+    """Rounding moves an output `y` by up to `eps * |y| / 2 + floor`, and cancellation by `shared` more."""
 
     eps: Array
-    subnormal: Array
+    floor: Array
     shared: Array
 
 
@@ -98,7 +98,7 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
     climbing = np.ones(base.shape, bool)
     hidden = 8 * np.maximum(1, np.abs(base))  # the size of a term that may have cancelled inside the function
     for rung, neighbour in _with_neighbours(rungs(evaluate, base, steps)):
-        own = rounding.eps * rung.magnitude / 2 + rounding.subnormal
+        own = rounding.eps * rung.magnitude / 2 + rounding.floor
         floor, bend = own + rounding.shared, np.abs(rung.bend)
         drift, shared = bend, rounding.shared
         if neighbour is not None:

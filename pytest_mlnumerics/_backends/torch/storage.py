@@ -74,7 +74,11 @@ def _excesses(
             yield left, right, error.sub_(torch.abs(packed, out=allowed), alpha=rtol)
         return
     for left, right in ((left.to(dtype), right.to(dtype)) for left, right in pairs):
-        yield left, right, kernel(left, right, rtol=rtol) if kernel else (left - right).abs().sub_(right.abs(), alpha=rtol)
+        yield (
+            left,
+            right,
+            kernel(left, right, rtol=rtol) if kernel else (left - right).abs().sub_(right.abs(), alpha=rtol),
+        )
 
 
 def _packed(block: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:

@@ -98,6 +98,9 @@ class Claim:
         atol, rtol = self.settings.explicit(self.leaf.dtype)
         if trial.numeric == 0:  # a tail such as `1 + erf(x)` rounds to flat long before its derivative does
             atol = max(atol or 0, 64 * self._eps if self._eps <= FLOAT32.eps else 4 * self._eps)
+        if FLOAT32.eps <= self._eps <= 100 * FLOAT32.eps:  # a saturated `1 - p` leaves the rule only rounding
+            reach = max(1.0, float(finite_size(self.subject.values[self.index]).max()))
+            atol = max(atol or 0, 16 * self._eps * float(finite_size(self.subject.base).max()) / reach)
         allowed = each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer
         return trial.miss > trial.likely + dot(np.abs(other), allowed)
 

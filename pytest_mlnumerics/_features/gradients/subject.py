@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import rounding
-from ..._core.differences import Rounding, Slopes, slopes, typical_size
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype
+from ..._core.differences import Rounding, Slopes, slopes
+from ..._core.dtypes import FLOAT64, Array, DType
 from ..._core.layouts import Layout, named_layout
 from ..compare.report import index_text
 from ..program import Leaf, Program
+from .coarseness import measured_rounding, nominal_rounding
 
 
 def flat(values: Array) -> Array:
@@ -110,31 +110,10 @@ class Subject:
 
     @functools.cached_property
     def rounding(self) -> Rounding:
-        """How coarsely the outputs are computed, which may be more coarsely than their dtypes say."""
-        found = Rounding(*np.zeros((3, self.base.size)))
-        measured = nearby = None
+        outputs = [(output.dtype, span) for output, span in zip(self.outputs, self.spans, strict=True)]
         if all(self.dtype(index) is FLOAT64 for index in self.program.checked):
-            runs: list[Array] = []
-
-            def run(values: Sequence[Array]) -> list[Array]:
-                runs[:] = [self.evaluate(values)]
-                return runs.copy()
-
-            measured = rounding.noise(run, self.values, FLOAT64, 2.0**-20, np.random.default_rng(0), 6)[0]
-            nearby = runs[0]
-        for output, span in zip(self.outputs, self.spans, strict=True):
-            typical, own = typical_size(self.base[span]), output.dtype.eps
-            if measured is not None and nearby is not None and typical:
-                relative = 4 * measured[span] / (np.abs(self.base[span]) + typical)
-                inside = float(np.sort(relative[:: max(1, relative.size // 1021)])[-1 - relative[:1021].size // 10])
-                # Anything rougher than float32 is the function's own shape, which the ladder deals with.
-                own = max(own, inside if inside < 100 * FLOAT32.eps else 0, _eps_of(nearby[span]))
-            found.eps[span], found.subnormal[span], found.shared[span] = (
-                own,
-                output.dtype.subnormal,
-                own * typical / 2,
-            )
-        return found
+            return measured_rounding(self.evaluate, self.values, self.base, outputs)
+        return nominal_rounding(self.base, outputs)
 
     def _read(self, array: Any, like: Array) -> Array:
         values = self.program.read(array)
@@ -149,12 +128,3 @@ class Subject:
 
 def _layout(name: str, leaf: Leaf) -> Layout | None:
     return None if name == "contiguous" else named_layout(name, leaf.values.shape)
-
-
-def _eps_of(values: Array) -> float:
-    """The eps of the narrowest dtype that holds these float64 values, unless they are round in any."""
-    values = values[np.isfinite(values)][:4096]
-    if not np.array_equal(FLOAT32.round(values), values) or not (values * 16 % 1).any():
-        return 0.0
-    holding = (dtype for dtype in (as_dtype("bfloat16"), FLOAT16) if np.array_equal(dtype.round(values), values))
-    return next(holding, FLOAT32).eps

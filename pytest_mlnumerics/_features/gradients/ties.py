@@ -22,7 +22,7 @@ def has_entangled_ties(subject: Subject, index: int) -> bool:
     rounding, rng = subject.rounding, np.random.default_rng(0)
     eps = max(dtype.eps, float(rounding.eps.max()))
     step = 2.0 ** round(np.log2(eps) * 0.6)
-    noise = 16 * (eps * np.abs(subject.base) + rounding.shared + rounding.subnormal / 4)
+    noise = 16 * (eps * np.abs(subject.base) + rounding.shared + rounding.floor / 4)
     for _ in range(4):
         along = direction(values, rng.uniform(-2, 2, values.size), dtype, relative=True)
         first, second = np.zeros((2, values.size))

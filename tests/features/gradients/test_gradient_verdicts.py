@@ -158,6 +158,19 @@ def test_a_gradient_that_is_wrong_only_at_a_tie_fails(xp):
     failure(lambda x: steep_at_zero(x).sum(), xp.array(np.zeros(6)))
 
 
+@pytest.mark.parametrize("seed", [5, 11, 14, 17, 26])
+def test_float32_beside_float64_inside_the_function(seed):
+    def attention(q, k, v):
+        return (q @ k.T).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+    torch.manual_seed(seed)
+    q, k, v = (5 * torch.randn(3, 4) for _ in range(3))
+    assert check_grads(lambda x: x - x.float().logsumexp(-1, True), q, modes="rev", seed=seed)
+    assert check_grads(attention, (q, k, v), modes="rev", seed=seed)
+    failure(lambda x: x - x.float().logsumexp(-1, True).detach(), q)
+    failure(lambda q, k, v: attention(q, k + 0.01 * k.detach(), v), q / 5, k / 5, v)
+
+
 def test_second_order(xp):
     x = xp.randn(12)
     assert "rev of rev" in check_grads(xp.rule(xp.m.sin, xp.m.cos), x, order=2).modes
