@@ -98,7 +98,9 @@ def _where(row: dict[str, Any]) -> str:
 
 
 def _percent(share: float | None) -> str:
-    return "infinite" if share is None else f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    if share is None or share >= 10:
+        return "infinite" if share is None else f"{share:,.0f}x" if share < 1e9 else f"{share:.0e}x"
+    return f"{share:.0%}" if share >= 0.1 or not share else f"{100 * share:.2g}%" if share >= 1e-4 else "under 0.01%"
 
 
 def _describe(row: dict[str, Any], finding: str | None = None) -> str:
