@@ -5,7 +5,7 @@ import pytest
 HEAD = """
 import time, unittest
 import pytest, torch
-from hypothesis import given, settings, strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 from pytest_mlnumerics import check_grads
 from pytest_mlnumerics.strategies import tensors
 
@@ -28,7 +28,7 @@ def test_fixture(gradcheck):
 
 @pytest.mark.gradcheck
 @pytest.mark.parametrize("size", [1, 2])
-@settings(max_examples=3, phases=["generate"])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(data=st.data())
 def test_given(size, data):
     return F, data.draw(tensors((size,)))
@@ -38,7 +38,7 @@ class TestCase(unittest.TestCase):
     def test_returned(self):
         return F, [torch.ones(3)]
 
-    @settings(max_examples=3, phases=["generate"])
+    @settings(max_examples=3, phases=[Phase.generate])
     @given(tensors((2,)))
     def test_given(self, x):
         return F, (x,)
@@ -94,7 +94,7 @@ def test_inconclusive_examples_are_counted(run, inconclusive, outcome):
 
 def test_a_slow_example_trips_only_a_deadline_that_was_asked_for(run):
     tests = """
-        few = settings(max_examples=1, phases=["generate"])
+        few = settings(max_examples=1, phases=[Phase.generate])
 
         @few
         @given(tensors((1,)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.differences import Slopes
-from ..._core.dtypes import FLOAT32, Array, DType, finite_size
+from ..._core.dtypes import FLOAT16, FLOAT32, Array, DType, finite_size
 from ..._core.tolerances import Amount, amount_for
-from .subject import Subject
+from .subject import Subject, flat
 
 
 class WrongDerivative(Exception):
@@ -98,11 +99,19 @@ class Claim:
         atol, rtol = self.settings.explicit(self.leaf.dtype)
         if trial.numeric == 0:  # a tail such as `1 + erf(x)` rounds to flat long before its derivative does
             atol = max(atol or 0, 64 * self._eps if self._eps <= FLOAT32.eps else 4 * self._eps)
-        if FLOAT32.eps <= self._eps <= 100 * FLOAT32.eps:  # a saturated `1 - p` leaves the rule only rounding
-            reach = max(1.0, float(finite_size(self.subject.values[self.index]).max()))
-            atol = max(atol or 0, 16 * self._eps * float(finite_size(self.subject.base).max()) / reach)
+        if self._eps >= FLOAT32.eps:  # in a saturated `1 - p` the rule keeps only the rounding of the 1
+            atol = max(atol or 0, (16 if self._eps < FLOAT16.eps else 2) * self._eps * self._unsaturated_slope)
         allowed = each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer
         return trial.miss > trial.likely + dot(np.abs(other), allowed)
+
+    @functools.cached_property
+    def _unsaturated_slope(self) -> float:
+        """The largest claimed, unless the outputs are too small for that."""
+        values, outputs = flat(self.subject.values[self.index]), self.subject.base
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (outputs if self.mode == "rev" else values).size)
+        claimed = self._ask(self.subject.cotangent(signs) if self.mode == "rev" else signs)
+        largest, highest, reach = (float(finite_size(x).max()) for x in (claimed, outputs, values))
+        return min(largest, highest / max(1.0, reach))
 
     @property
     def _eps(self) -> float:

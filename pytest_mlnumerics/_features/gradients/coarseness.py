@@ -32,7 +32,7 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
     if min(levels) < _TRACE and not all(1 / 8 <= size <= 8 for size in sizes):
         # A float32 part that is saturated, or hardly moves, shows only at arguments near 1.
         other_noise, other = _noise(evaluate, [x / size for x, size in zip(values, sizes, strict=True)])
-        shown = [_TRACE < _level(other_noise[span], other[span]) for _, span in outputs]
+        shown = [_level(other_noise[span], other[span]) > _TRACE for _, span in outputs]
         levels = [max(level, FLOAT32.eps * seen) for seen, level in zip(shown, levels, strict=True)]
     for (dtype, span), level in zip(outputs, levels, strict=True):
         typical, held = typical_size(base[span]), _eps_of(nearby[span])

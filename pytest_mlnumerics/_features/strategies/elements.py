@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from ..._core.dtypes import Array, DType
 from .ranges import Range
@@ -65,7 +66,7 @@ class Elements:
                 values.real, values.imag = real, self._real(shape, seed, rng, {})
         return values.reshape(shape)
 
-    def _real(self, shape: tuple[int, ...], seed: int, rng: np.random.Generator, edits: Mapping[int, Any]) -> Array:
+    def _real(self, shape: tuple[int, ...], seed: int, rng: Generator, edits: Mapping[int, Any]) -> Array:
         size, inexact = math.prod(shape), self.dtype.inexact
         if not size:
             return np.zeros(0, self.range.dtype.numpy)
@@ -73,9 +74,11 @@ class Elements:
             pattern = [self._nearest(x if inexact else int(x)) for x in _PLAIN[seed]]
             values = np.resize(np.array(pattern, np.float64 if inexact else self.range.rank_type), size)
         else:
-            values = self._typical_floats(size, rng) if inexact else self._typical_integers(size, rng)
+            # What kind of array this is must not depend on its size, or a failure would not survive shrinking.
+            plan = np.random.default_rng([seed, 1])
+            values = self._typical_floats(size, plan, rng) if inexact else self._typical_integers(size, rng)
             if self.edge:
-                values = self._with_edges(values.astype(np.float64) if inexact else values, shape, rng)
+                values = self._with_edges(values.astype(np.float64) if inexact else values, shape, plan, rng)
         for position, value in edits.items():
             if math.isfinite(value):
                 values[position] = value
@@ -96,25 +99,25 @@ class Elements:
         low, high = self.window
         return next((x for x in (value, -value) if low <= x <= high), min(max(value, low), high))
 
-    def _typical_floats(self, size: int, rng: np.random.Generator) -> Array:
+    def _typical_floats(self, size: int, plan: Generator, rng: Generator) -> Array:
         # float32 is twice as fast, and enough unless the dtype has more digits or the bounds need its range.
         low, high = self.window
         single = self.dtype.eps > 1e-10
         uniform = functools.partial(rng.random, size, np.float32 if single else np.float64)
         centred = np.asarray(uniform())
         centred -= 0.5
-        kind = rng.integers(8)
+        kind = plan.integers(8)
         values: Array
         if kind < 3:  # bell-shaped, at a scale from tiny to large
             centred += uniform()
             centred -= 0.5
-            values = centred * (2.5, LARGEST, float(10 ** rng.uniform(-2, 1)))[kind]
+            values = centred * (2.5, LARGEST, float(10 ** plan.uniform(-2, 1)))[kind]
         elif kind < 5:  # spread evenly over the decades
             values = np.copysign(SMALLEST * np.exp(np.abs(centred) * (2 * math.log(LARGEST / SMALLEST))), centred)
         elif kind == 5:  # small enough for an epsilon to matter
             values = centred * (16 * SMALLEST)
         else:  # of one sign, with a mean that is large beside the spread
-            values = (centred * float(rng.choice([0.4, 2])) + 1) * float(rng.choice([-4, -0.5, 0.5, 4]))
+            values = (centred * float(plan.choice([0.4, 2])) + 1) * float(plan.choice([-4, -0.5, 0.5, 4]))
         values += np.copysign(values.dtype.type(SMALLEST), values)
         if low > -LARGEST or high < LARGEST:
             values = np.where((values < low) | (values > high), -values, values)
@@ -124,23 +127,23 @@ class Elements:
             values = np.where(outside | (kind == 0), low * (1 - share) + high * share, values)
         return values.clip(low, high, out=values)
 
-    def _typical_integers(self, size: int, rng: np.random.Generator) -> Array:
+    def _typical_integers(self, size: int, rng: Generator) -> Array:
         low, high = self.window
         return rng.integers(low, high, size, self.range.rank_type, endpoint=True)
 
-    def _with_edges(self, values: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    def _with_edges(self, values: Array, shape: tuple[int, ...], plan: Generator, rng: Generator) -> Array:
         """Each feature comes by itself often enough that another does not mask the bug that it would show."""
         specials = np.array(self.specials, values.dtype)
         rows = values.reshape(-1, shape[-1] if shape else 1)
         row = rng.integers(len(rows))
-        for feature in rng.choice(7, rng.choice([1, 1, 2, 3])):
+        for feature in plan.choice(7, plan.choice([1, 1, 2, 3])):
             if feature == 0:
-                chosen = rng.random(values.size) < rng.choice([0.02, 0.3])
+                chosen = rng.random(values.size) < plan.choice([0.02, 0.3])
                 values[chosen] = rng.choice(specials, chosen.sum())
             elif feature == 1:
                 rows[row] = specials[0]
             elif feature == 2:
-                rows[row] = rng.choice([rows[row, 0], rng.choice(specials)])
+                rows[row] = plan.choice([rows[row, 0], plan.choice(specials)])
             elif feature == 3:
                 values[:] = rng.choice(values[:3], values.size)
             elif feature == 4:
@@ -149,7 +152,7 @@ class Elements:
                 dtype = self.dtype
                 large = (30, 1000, 2 * math.sqrt(dtype.largest))
                 small = (1e-4, math.sqrt(dtype.smallest_normal) * dtype.eps, dtype.smallest_normal)
-                factor = rng.choice(large if feature == 5 else small) / (np.abs(values).mean() or 1)
+                factor = plan.choice(large if feature == 5 else small) / (np.abs(values).mean() or 1)
                 values[:] = np.nan_to_num(values * factor)
         return values
 

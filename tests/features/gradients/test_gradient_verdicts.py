@@ -171,6 +171,11 @@ def test_float32_beside_float64_inside_the_function(seed):
     failure(lambda q, k, v: attention(q, k + 0.01 * k.detach(), v), q / 5, k / 5, v)
 
 
+def test_a_rule_that_cancels_in_a_tail_passes(xp):
+    softplus = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: 1 - 1 / (1 + xp.m.exp(x)))
+    assert check_grads(locked(softplus, "bfloat16"), xp.array([-20, -7, 1, 30], "bfloat16"))
+
+
 def test_second_order(xp):
     x = xp.randn(12)
     assert "rev of rev" in check_grads(xp.rule(xp.m.sin, xp.m.cos), x, order=2).modes

@@ -1,4 +1,5 @@
 import math
+import random
 import re
 
 import jax
@@ -6,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
@@ -147,6 +148,12 @@ def test_one_negative_element_shrinks_to_one_element(strategy):
     assert host(found).ravel().tolist() == [-1]
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_zero_row_survives_shrinking(seed):
+    rows = ndarrays(shapes(min_dims=2, max_dims=2, min_side=2), values="edge")
+    assert find(rows, lambda x: (x == 0).all(axis=1).any(), random=random.Random(seed)).shape == (2, 2)
+
+
 @pytest.mark.parametrize(
     "strategy",
     [
@@ -162,7 +169,7 @@ def test_one_negative_element_shrinks_to_one_element(strategy):
 def test_a_failure_prints_code_that_rebuilds_it(strategy, through_data):
     seen = []
 
-    @settings(phases=["generate", "shrink"])
+    @settings(phases=[Phase.generate, Phase.shrink])
     @given(st.data() if through_data else strategy)
     def fails(x):
         seen.append(x := x.draw(strategy) if through_data else x)
