@@ -121,7 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--verbose", action="store_true")
-    parser.add_argument("--jax-share", type=float, default=0.2, help="of the cases; JAX takes five times as long")
+    parser.add_argument("--jax-share", type=float, default=0.1, help="of the cases; JAX takes five times as long")
     parser.add_argument("--sections", default="free,locked,reference")
     options = parser.parse_args()
     cases = list(enumerate(itertools.product(OPS, DTYPES, SHAPES, MAGNITUDES)))

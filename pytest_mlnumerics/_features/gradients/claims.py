@@ -101,6 +101,8 @@ class Claim:
             atol = max(atol or 0, 64 * self._eps if self._eps <= FLOAT32.eps else 4 * self._eps)
         if self._eps >= FLOAT32.eps:  # in a saturated `1 - p` the rule keeps only the rounding of the 1
             atol = max(atol or 0, (16 if self._eps < FLOAT16.eps else 2) * self._eps * self._unsaturated_slope)
+            if np.count_nonzero(direction) == 1:  # even if all of it is saturated; in a sum this would add up
+                atol = max(atol, 8 * FLOAT32.eps * self._natural_slope)
         allowed = each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer
         return trial.miss > trial.likely + dot(np.abs(other), allowed)
 
@@ -110,8 +112,13 @@ class Claim:
         values, outputs = flat(self.subject.values[self.index]), self.subject.base
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (outputs if self.mode == "rev" else values).size)
         claimed = self._ask(self.subject.cotangent(signs) if self.mode == "rev" else signs)
-        largest, highest, reach = (float(finite_size(x).max()) for x in (claimed, outputs, values))
-        return min(largest, highest / max(1.0, reach))
+        return min(float(finite_size(claimed).max()), self._natural_slope)
+
+    @property
+    def _natural_slope(self) -> float:
+        """What the sizes of the outputs and the input suggest."""
+        reach = float(finite_size(self.subject.values[self.index]).max())
+        return float(finite_size(self.subject.base).max()) / max(1.0, reach)
 
     @property
     def _eps(self) -> float:
