@@ -1,5 +1,9 @@
-"""Runs part of SciPy's shipped tests with and without --mlnumerics-audit, and compares outcomes and time."""
+"""Runs part of SciPy's shipped tests with and without --mlnumerics-audit, and compares outcomes and time.
 
+The two runs go side by side, so that a busy machine slows both alike. Arguments go to the audited one.
+"""
+
+import concurrent.futures
 import re
 import subprocess
 import sys
@@ -8,34 +12,23 @@ import time
 
 from tables import print_table
 
-SUITE = ("scipy.linalg", "scipy.special.tests.test_basic", "scipy.stats.tests.test_distributions")
+SUITE = ("scipy.linalg.tests.test_basic", "scipy.special.tests.test_basic", "scipy.stats.tests.test_distributions")
 
 
-def run(folder, *flags):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        "-pno:randomly",
-        "-m",
-        "not slow and not xslow",
-        *flags,
-        "--pyargs",
-    ]
+def run(flags):
+    command = [sys.executable, "-m", "pytest", "-v", "-pno:randomly", "-m", "not slow and not xslow", *flags]
     start = time.perf_counter()
-    output = subprocess.run([*command, *SUITE], cwd=folder, capture_output=True, text=True, check=False).stdout
-    outcomes = re.findall(r"^(.*::.*) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)", output, re.M)
-    return time.perf_counter() - start, outcomes, output
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run([*command, "--pyargs", *SUITE], cwd=folder, capture_output=True, text=True, check=False)
+    outcomes = re.findall(r"^(.*::.*) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)", done.stdout, re.M)
+    return time.perf_counter() - start, outcomes, done.stdout
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        runs = [run(folder, *flags) for _ in range(2) for flags in ((), ("--mlnumerics-audit", *sys.argv[1:]))]
-    plain, audited = (min(seconds for seconds, *_ in runs[side::2]) for side in (0, 1))
-    same = all(outcomes == runs[0][1] for _, outcomes, _ in runs)
-    findings = re.search(r"tolerance used =+\n(.*)", runs[1][2])[1]
-    row = [f"{len(runs[0][1]):,}", same, f"{plain:.0f} s", f"{audited:.0f} s ({audited / plain:.2f}x)", findings]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (plain, before, _), (audited, after, output) = pool.map(run, [[], ["--mlnumerics-audit", *sys.argv[1:]]])
+    findings = re.search(r"tolerance used =+\n(.*)", output)[1]
+    row = [f"{len(before):,}", before == after, f"{plain:.0f} s", f"{audited:.0f} s ({audited / plain:.2f}x)", findings]
     print_table(["tests", "same outcomes", "plain", "audited", "found"], [row])
 
 

@@ -1,6 +1,6 @@
 """False alarms of check_grads on the functions and layers of torch.nn and jax.nn, in float32.
 
-Each is checked on 20 seeds, at second order where it has a second derivative. `--quick` takes one seed.
+Each is checked on 20 seeds, at second order where it has a second derivative. An argument sets the seeds.
 """
 
 import collections
@@ -66,7 +66,7 @@ def run_case(name):
     build, shapes = CASES[name]
     as_array = torch.from_numpy if name.startswith("torch") else jnp.asarray
     outcomes = []
-    for seed in range(1 if "--quick" in sys.argv else 20):
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
         torch.manual_seed(seed)
         rng = np.random.default_rng(seed)
         f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
@@ -85,9 +85,8 @@ def run_case(name):
 
 
 def main():
-    names = [name for name in CASES if not (words := [a for a in sys.argv[1:] if a != "--quick"]) or name in words]
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        results = list(pool.map(run_case, names[::-1]))
+        results = list(pool.map(run_case, reversed(CASES)))
     rows = []
     for group in sorted({outcome[:2] for outcomes in results for outcome in outcomes}):
         functions = sum(any(outcome[:2] == group for outcome in outcomes) for outcomes in results)

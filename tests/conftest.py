@@ -15,6 +15,7 @@ from pytest_mlnumerics._core.dtypes import as_dtype
 from pytest_mlnumerics._features.capabilities import machine
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
+jax.config.update("jax_disable_most_optimizations", True)  # compiling tiny ops is most of the JAX tests' time
 
 # Built on the default profile even in CI, whose own profile would hide deadline and health check faults.
 hypothesis.settings.register_profile(

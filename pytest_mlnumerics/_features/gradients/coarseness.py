@@ -47,7 +47,8 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
 
 def _noise(evaluate: _Evaluate, values: Sequence[Array]) -> tuple[Array, Array]:
     """Each output's noise, and its value, a little way off, where ties and kinks do not pass for noise."""
-    rng, runs = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    runs: list[Array] = []
 
     def run(values: Sequence[Array]) -> list[Array]:
         runs[:] = [evaluate(values)]

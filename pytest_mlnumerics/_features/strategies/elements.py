@@ -125,7 +125,8 @@ class Elements:
             share = rng.random(size)
             # Beside a bound, and now and then anyway, use all the room that the bounds leave.
             values = np.where(outside | (kind == 0), low * (1 - share) + high * share, values)
-        return values.clip(low, high, out=values)
+        np.clip(values, low, high, out=values)
+        return values
 
     def _typical_integers(self, size: int, rng: Generator) -> Array:
         low, high = self.window
