@@ -125,8 +125,7 @@ class Elements:
             share = rng.random(size)
             # Beside a bound, and now and then anyway, use all the room that the bounds leave.
             values = np.where(outside | (kind == 0), low * (1 - share) + high * share, values)
-        np.clip(values, low, high, out=values)
-        return values
+        return np.asarray(np.clip(values, low, high, out=values))
 
     def _typical_integers(self, size: int, rng: Generator) -> Array:
         low, high = self.window
