@@ -25,7 +25,7 @@ from pytest_mlnumerics import (
     requires_amp,
     requires_cuda,
 )
-from pytest_mlnumerics._backends.torch.storage import TensorStorage, _fused_kernel
+from pytest_mlnumerics._backends.torch.storage import TensorStorage
 from pytest_mlnumerics.strategies import dtypes, jax_arrays, tensors
 
 pytestmark = [requires_cuda, pytest.mark.devices("cuda")]
@@ -70,8 +70,7 @@ def test_a_pass_leaves_the_data_on_the_device(device, dtype, monkeypatch):
 
 @pytest.mark.dtypes
 @pytest.mark.parametrize("error", [0.9, 1.2, torch.inf, torch.nan])
-def test_the_fused_kernel_at_the_edge_of_the_tolerance(device, dtype, error):
-    assert _fused_kernel(dtype) is not None
+def test_at_the_edge_of_the_tolerance(device, dtype, error):
     expected = torch.full((2048, 2048), -2.0, device=device, dtype=dtype)
     expected[0, 0] = torch.inf
     actual = expected.T.clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -14,8 +14,6 @@ from ..._core.dtypes import Array
 # On the CPU a block stays in cache. On an accelerator it is large enough to hide the cost of a launch.
 _CPU_BLOCK_BYTES = 1 << 21
 _DEVICE_BLOCK_BYTES = 1 << 27
-_WORTH_COMPILING = 1 << 22  # elements
-_KERNEL = "template <typename T> T excess(T a, T e, T rtol) { return ::fabs(a - e) - rtol * ::fabs(e); }"
 
 
 class TensorStorage:
@@ -59,7 +57,6 @@ def _excesses(
     """Each block of both tensors, and `|actual - expected| - rtol * |expected|` for it."""
     on_cpu, size = actual.is_cpu, actual.numel()
     limit = (_CPU_BLOCK_BYTES if on_cpu else _DEVICE_BLOCK_BYTES) // dtype.itemsize
-    kernel = _fused_kernel(dtype) if actual.is_cuda and size >= _WORTH_COMPILING else None
     pairs = iter([(actual, expected)])
     if size > limit:
         axes, also_along = memory_order(expected.shape, expected.stride(), actual.stride())
@@ -73,12 +70,9 @@ def _excesses(
             torch.sub(_packed(left, error), packed, out=error).abs_()
             yield left, right, error.sub_(torch.abs(packed, out=allowed), alpha=rtol)
         return
-    for left, right in ((left.to(dtype), right.to(dtype)) for left, right in pairs):
-        yield (
-            left,
-            right,
-            kernel(left, right, rtol=rtol) if kernel else (left - right).abs().sub_(right.abs(), alpha=rtol),
-        )
+    for left, right in pairs:
+        wide = right.to(dtype)
+        yield left, right, (left.to(dtype) - wide).abs().sub_(wide.abs(), alpha=rtol)
 
 
 def _packed(block: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
@@ -92,19 +86,6 @@ def _packed(block: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
     elif block.dtype == buffer.dtype and (block.stride(-1) == 1 or block.itemsize >= 4):
         return block  # only 16-bit kernels are so slow on strided data that a copy pays
     return buffer.copy_(block)
-
-
-@functools.cache
-def _fused_kernel(dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
-    """One pass over memory in place of four, if this torch can compile it and it gives the right answer."""
-    try:
-        from torch.cuda.jiterator import _create_jit_fn
-
-        kernel: Callable[..., torch.Tensor] = _create_jit_fn(_KERNEL, rtol=0.0)
-        ones = torch.ones(8, dtype=dtype, device="cuda")
-        return kernel if not dtype.is_complex and kernel(-3 * ones, -ones, rtol=0.5).tolist() == [1.5] * 8 else None
-    except Exception:
-        return None
 
 
 @functools.lru_cache(maxsize=32)
