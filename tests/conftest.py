@@ -124,7 +124,8 @@ def describe_machine(monkeypatch):
 
     def describe(name):
         runtimes = MACHINES[name]()
-        described = machine.Machine(lambda name: runtimes[name] or broken_import(), [*runtimes, "numpy"].__contains__)
+        installed = {**runtimes, "numpy": _backends.runtime("numpy")}
+        described = machine.Machine(lambda name: installed[name] or broken_import(), installed.__contains__)
         monkeypatch.setattr(machine, "current", described)
         return runtimes
 

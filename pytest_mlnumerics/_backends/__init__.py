@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.errors import unknown
 from .._core.trees import Node, Walker
-from .numpy import ARRAYS, AUTODIFF
+from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Runtime
 
 FRAMEWORKS = ("torch", "jax", "numpy")
@@ -25,11 +25,11 @@ def installed(framework: str) -> bool:
 
 
 def arrays(framework: str) -> Arrays:
-    return NUMPY if framework == "numpy" else cast(Arrays, _part(framework, "arrays"))
+    return cast(Arrays, _part(framework, "arrays"))
 
 
 def autodiff(framework: str) -> Autodiff:
-    return AUTODIFF if framework == "numpy" else cast(Autodiff, _part(framework, "autodiff"))
+    return cast(Autodiff, _part(framework, "autodiff"))
 
 
 def runtime(framework: str) -> Runtime:

@@ -170,31 +170,44 @@ class Device:
     memory_gb: float | None = None
 
 
-class Runtime(Protocol):
-    """Asks a framework what this machine has. Any method may raise on a broken installation."""
+class Runtime(ABC):
+    """Asks a framework what this machine has. Any method may raise on a broken installation.
 
+    The defaults describe a framework with the CPU alone, and no settings.
+    """
+
+    @abstractmethod
     def version(self) -> str: ...
 
     def counts(self) -> dict[str, int]:
         """The accelerators by kind (cuda, rocm, mps, xpu, tpu), starting as little as possible."""
+        return {}
 
     def details(self, kind: str) -> list[Device]:
         """Each accelerator of one kind. This may initialise the driver."""
+        return []
 
     def try_dtype(self, dtype: DType, device: str) -> None:
         """Raise unless an array of `dtype` can live on `device`."""
+        return None
 
     def try_amp(self, dtype: DType, device: str) -> None:
         """Raise unless autocast and gradient scaling work."""
+        raise NotImplementedError("only torch has autocast")
 
-    def device_object(self, device: str) -> Any: ...
+    def device_object(self, device: str) -> Any:
+        return device
 
     def device_name(self, device: Any) -> str | None:
         """The name of one of this framework's device objects, or None for anything else."""
+        return None
 
     def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
         """A region in which autocast is on, or off for a `dtype` of None."""
+        raise NotImplementedError("only torch has autocast")
 
-    def x64(self, enabled: bool) -> AbstractContextManager[Any]: ...
+    def x64(self, enabled: bool) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
-    def tf32(self, enabled: bool) -> AbstractContextManager[Any]: ...
+    def tf32(self, enabled: bool) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()

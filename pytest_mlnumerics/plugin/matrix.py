@@ -97,8 +97,7 @@ class Case:
                 running.skip(self.requirements()[-1], f"needs {self.dtype}; found that {error}")
         if self.device:
             name = machine.current.framework(self.device_framework).name
-            if name != "numpy":
-                item.callspec.params["device"] = _backends.runtime(name).device_object(self.device)
+            item.callspec.params["device"] = _backends.runtime(name).device_object(self.device)
 
 
 def _case_names(item: pytest.Item, marks: Marks) -> dict[str, str]:

@@ -12,7 +12,7 @@ import numpy as np
 from ..._core.dtypes import Array, DType, as_dtype
 from ..._core.layouts import Layout
 from ..._core.trees import ATTRIBUTE, Node
-from ..numpy import HOST
+from ..numpy.storage import HOST
 from ..protocols import Arrays, View
 from .runtime import RUNTIME, device_name
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from ..._core.dtypes import DType
-from ..protocols import Device
+from ..protocols import Device, Runtime
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -53,7 +53,7 @@ def _setting(name: str, value: Any) -> Iterator[None]:
         jax.config.update(name, before)
 
 
-class JaxRuntime:
+class JaxRuntime(Runtime):
     def version(self) -> str:
         return str(jax.__version__)
 
@@ -73,9 +73,6 @@ class JaxRuntime:
     def try_dtype(self, dtype: DType, device: str) -> None:
         jax.device_put(np.ones(2, dtype.numpy), self.device_object(device)).block_until_ready()
 
-    def try_amp(self, dtype: DType, device: str) -> None:
-        raise NotImplementedError("JAX has no autocast")
-
     def device_object(self, device: str) -> Any:
         kind, _, index = device.partition(":")
         kind = "cuda" if kind == "gpu" else kind
@@ -88,9 +85,6 @@ class JaxRuntime:
 
     def device_name(self, device: Any) -> str | None:
         return device_name(device) if isinstance(device, jax.Device) else None
-
-    def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
-        raise TypeError("autocast belongs to torch; JAX has none")
 
     def x64(self, enabled: bool) -> AbstractContextManager[Any]:
         return _setting("jax_enable_x64", enabled)

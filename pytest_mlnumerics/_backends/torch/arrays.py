@@ -11,7 +11,7 @@ from torch.utils import _pytree
 from ..._core.dtypes import Array, DType, as_dtype
 from ..._core.layouts import Layout
 from ..._core.trees import Node
-from ..numpy import HOST
+from ..numpy.storage import HOST
 from ..protocols import Arrays, View
 from .storage import TENSORS
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ..._core.dtypes import DType
-from ..protocols import Device
+from ..protocols import Device, Runtime
 from .arrays import ARRAYS
 
 
-class TorchRuntime:
+class TorchRuntime(Runtime):
     def version(self) -> str:
         return str(torch.__version__)
 
@@ -59,9 +59,6 @@ class TorchRuntime:
     def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
         low = None if dtype is None else ARRAYS.dtype_object(dtype)
         return torch.autocast(torch.device(device).type, low, enabled=low is not None)
-
-    def x64(self, enabled: bool) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def tf32(self, enabled: bool) -> Iterator[None]:

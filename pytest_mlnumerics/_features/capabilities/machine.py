@@ -24,7 +24,7 @@ class Missing(Exception):
 def device_name(device: Any) -> str:
     """A device as `kind` or `kind:index`, from that or from a framework's own object."""
     if not isinstance(device, str):
-        names = (_backends.runtime(name).device_name(device) for name in _backends.loaded() if name != "numpy")
+        names = (_backends.runtime(name).device_name(device) for name in _backends.loaded())
         if (device_text := next(filter(None, names), None)) is None:
             raise TypeError(f"{device!r} is not a device; pass a name such as 'cuda'")
         device = device_text
@@ -57,8 +57,6 @@ class Framework:
 
     @property
     def counts(self) -> dict[str, int]:
-        if self.name == "numpy":
-            return {}
         return self.probe(f"listing {self.name}'s devices", lambda runtime: runtime.counts())
 
     def details(self, kind: str) -> list[Device]:
@@ -75,10 +73,9 @@ class Framework:
     def summary(self) -> str:
         try:
             devices = ", ".join(f"{count} {kind} device{'s' * (count > 1)}" for kind, count in self.counts.items())
-            version = "" if self.name == "numpy" else f" {self.version}"
+            return f"{self.name} {self.version} with {devices or 'no accelerator'}"
         except Missing as missing:
             return str(missing)
-        return f"{self.name}{version} with {devices or 'no accelerator'}"
 
     def _once(self, what: str, ask: Callable[[], _T]) -> _T:
         if what not in self._answers:

@@ -221,8 +221,7 @@ def _check_custom(name: str, probe: Any) -> None:
 def _check_device(framework: Framework, device: str) -> None:
     kind, _, index = device.partition(":")
     if kind == "cpu":
-        if framework.name != "numpy":
-            framework.probe(f"opening {device}", lambda runtime: runtime.device_object(device))
+        framework.probe(f"opening {device}", lambda runtime: runtime.device_object(device))
     elif framework.counts.get(kind, 0) + (kind == "cuda") * framework.counts.get("rocm", 0) <= int(index or 0):
         raise Missing(framework.summary)
 
@@ -230,8 +229,7 @@ def _check_device(framework: Framework, device: str) -> None:
 def _check_dtype(framework: Framework, dtype: DType, device: str) -> None:
     _check_device(framework, device)
     kind, _, index = device.partition(":")
-    if framework.name != "numpy":
-        framework.probe(f"making a {dtype} array on {device}", lambda runtime: runtime.try_dtype(dtype, device))
+    framework.probe(f"making a {dtype} array on {device}", lambda runtime: runtime.try_dtype(dtype, device))
     # Older NVIDIA cards and TPUs take these dtypes, but only emulate them.
     least = (8, 0) if dtype.name == "bfloat16" else (8, 9) if dtype.is_narrow else None
     if least and kind == "cuda" and "cuda" in framework.counts:

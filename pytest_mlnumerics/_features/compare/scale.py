@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends.numpy import HOST
+from ..._backends.numpy.storage import HOST
 from ..._backends.protocols import View
 from ..._core.blocks import SAMPLE, blocks
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..._backends.numpy import HOST
+from ..._backends.numpy.storage import HOST
 from ..._backends.protocols import View
 from ..._core import scope
 from ..._core.dtypes import Array, DType

@@ -116,8 +116,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 def checked_framework(name: str) -> machine.Framework:
     framework = machine.current.framework(str(name))
     try:
-        if name != "numpy":
-            framework.probe("loading", lambda runtime: None)
+        framework.probe("loading", lambda runtime: None)
     except Missing as found:
         raise ValueError(f"this strategy needs {name}, but found {found}; mark the test requires_{name}") from None
     return framework
