@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 from . import _backends
 from ._core import dtypes as _dtypes
-from ._core.errors import unknown
-from ._features.capabilities.requirements import dtype_problem
+from ._core.arguments import check_keywords, check_name, checked_int
+from ._features.capabilities.requirements import available
 from ._features.strategies import drawing, recipe, sizes
 from ._features.strategies.recipe import rebuild
 
@@ -132,9 +132,7 @@ def operands(
     A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
     `dims` maps a name to an int, a `(low, high)` pair or a strategy.
     """
-    known = list(inspect.signature(tensors).parameters)[2:]
-    for keyword in as_tensors.keys() - known:
-        raise TypeError(unknown("keyword", keyword, known))
+    check_keywords(as_tensors, list(inspect.signature(tensors).parameters)[2:])
     request = drawing.Request(dtype, **as_tensors)
     linked = functools.cache(functools.partial(sizes.linked_shapes, sizes.parse_signature(signature), dims))
     linked(sizes.DEFAULT_ELEMENTS)  # checks `dims` now
@@ -153,9 +151,7 @@ def operands(
 @_lazy
 def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) -> st.SearchStrategy[Any]:
     """Nested dicts, lists and tuples of 1 to `max_leaves` leaves (default: small tensors), and bare leaves."""
-    sizes.check_counts(max_leaves=max_leaves)
-    if max_leaves < 1:
-        raise ValueError("max_leaves must be at least 1")
+    checked_int("max_leaves", max_leaves, 1)
     leaf = tensors(shapes(max_dims=3, max_side=5)) if leaves is None else leaves
     if not isinstance(leaf, st.SearchStrategy):
         raise TypeError(f"leaves must be a strategy, such as tensors(), not {leaves!r}")
@@ -184,15 +180,14 @@ def shapes(
 @_lazy
 def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "cpu") -> st.SearchStrategy[Any]:
     """The framework's native dtypes of one kind: floating, float8, complex, integer, bool or all."""
-    if kind not in _KINDS:
-        raise ValueError(unknown("kind of dtype", kind, _KINDS))
+    check_name("kind of dtype", kind, _KINDS)
     where, found = recipe.checked_device(framework, device), []
     for dtype in map(_dtypes.as_dtype, _KINDS[kind]):
         try:
             dtype_object = _backends.arrays(framework).dtype_object(dtype)
         except ValueError:
             continue
-        if dtype_problem(recipe.checked_framework(framework), dtype, where) is None:
+        if available("dtype", dtype, where, framework):
             found.append(dtype_object)
     if not found:
         raise ValueError(f"{framework} has no native {kind} dtype on {where}; skip the test with requires_dtype")
@@ -216,9 +211,7 @@ def indices(
     device: Any = "cpu",
 ) -> st.SearchStrategy[Any]:
     """Indices into an axis of length `size`, in one dimension by default. They repeat unless `unique`."""
-    sizes.check_counts(size=size)
-    if size < 1:
-        raise ValueError("there is no index into a size of 0; use a size of at least 1")
+    checked_int("size", size, 1, "; there is no index into a size of 0")
     if shape is None:
         shape = shapes(min_dims=1, max_dims=1, max_side=min(size if unique else 2 * size, sizes.DEFAULT_SIDE))
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._core.errors import unknown
+from .._core.arguments import check_name
 from .._core.trees import Node, Walker
 from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Runtime
@@ -68,8 +68,7 @@ def _find_owner(value: Any) -> Arrays | None:
 
 @functools.cache
 def _part(framework: str, part: str) -> object:
-    if framework not in FRAMEWORKS:
-        raise ValueError(unknown("framework", framework, FRAMEWORKS))
+    check_name("framework", framework, FRAMEWORKS)
     return getattr(importlib.import_module(f"{__name__}.{framework}.{part}"), part.upper())
 
 

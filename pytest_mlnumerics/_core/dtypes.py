@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import unknown
+from .arguments import unknown
 
 Array: TypeAlias = NDArray[Any]
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from .arguments import check_name, checked_number
 from .dtypes import BOOL, FLOAT32, FLOAT64, DType, as_dtype
-from .errors import unknown
 
 Amount: TypeAlias = float | Mapping[Any, float] | None
 
@@ -46,8 +44,8 @@ class Layer:
     def __post_init__(self) -> None:
         for name in ("rtol", "atol", "ulps"):
             object.__setattr__(self, name, checked_amount(name, getattr(self, name)))
-        if self.preset is not None and self.preset not in PRESETS:
-            raise ValueError(unknown("preset", self.preset, PRESETS))
+        if self.preset is not None:
+            check_name("preset", self.preset, PRESETS)
         if isinstance(self.ulps, float) and float in (type(self.rtol), type(self.atol)):
             raise ValueError("ulps replaces rtol and atol; pass either ulps or those")
 
@@ -58,16 +56,6 @@ def checked_amount(name: str, amount: Amount) -> Amount:
     if isinstance(amount, Mapping):
         return {as_dtype(dtype): checked_number(name, value) for dtype, value in amount.items()}
     return checked_number(name, amount)
-
-
-def checked_number(name: str, value: Any) -> float:
-    if getattr(value, "shape", None) == ():
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, not {value!r}")
-    return float(value)
 
 
 def amount_for(amount: Amount, dtype: DType) -> float | None:

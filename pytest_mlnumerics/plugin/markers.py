@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import pytest
 
-from .._core.errors import unknown
+from .._core.arguments import check_keywords
 
 Marks: TypeAlias = dict[str, list[pytest.Mark]]
 
@@ -61,8 +61,7 @@ def our_marks(node: pytest.Item) -> Marks:
 
 def arguments(mark: pytest.Mark, names: Sequence[str], positional: int = 0) -> dict[str, Any]:
     """A mark's arguments by name. The first `positional` may be given without theirs."""
-    for keyword in mark.kwargs.keys() - names:
-        raise TypeError(f"the {mark.name} marker: {unknown('keyword', keyword, names)}")
+    check_keywords(mark.kwargs, names, f"the {mark.name} marker: ")
     if len(mark.args) > positional or mark.kwargs.keys() & names[: len(mark.args)]:
         raise TypeError(f"the {mark.name} marker got {mark.args}; use its keywords: {', '.join(names)}")
     return {**dict(zip(names, mark.args, strict=False)), **mark.kwargs}

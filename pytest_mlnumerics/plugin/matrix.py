@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from .. import _backends
+from .._core.arguments import check_keywords
 from .._core.dtypes import FLOATS, as_dtype
-from .._core.errors import unknown
 from .._features.capabilities import machine
 from .._features.capabilities.requirements import Requirement, on_device, requirement
 from .markers import Marks, our_marks
@@ -109,8 +109,7 @@ def _framework(marks: Marks, axis: str) -> str | None:
     """The one that the axis's marker names, or else the other marker."""
     for name in (f"{axis}s", "devices", "dtypes"):
         keywords = marks[name][0].kwargs if name in marks else {}
-        for keyword in keywords.keys() - {"framework"}:
-            raise TypeError(f"the {name} marker: {unknown('keyword', keyword, ['framework'])}")
+        check_keywords(keywords, ["framework"], f"the {name} marker: ")
         if keywords.get("framework") is not None:
             return machine.current.framework(keywords["framework"]).name
     return None

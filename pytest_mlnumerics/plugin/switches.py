@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from .. import _backends
-from .._core.dtypes import DType, as_dtype
+from .._core.dtypes import DType
 from .._features.capabilities import machine
-from .._features.capabilities.requirements import Requirement, requirement
+from .._features.capabilities.requirements import Requirement, autocast_dtype, requirement
 from .markers import Marks, arguments
 
 
@@ -62,6 +62,5 @@ def _autocast(mark: pytest.Mark, device: str | None) -> tuple[DType, str | None]
     device_first = bool(mark.args) and str(mark.args[0]).partition(":")[0] in machine.KINDS
     given = arguments(mark, ["device", "dtype"] if device_first else ["dtype", "device"], positional=2)
     named = None if given.get("device") is None else machine.device_name(given["device"])
-    dtype = as_dtype(given.get("dtype", "bfloat16" if named in (None, "cpu") else "float16"))
-    requirement("amp", (dtype,))  # checks the dtype
+    dtype = autocast_dtype(given.get("dtype", "bfloat16" if named in (None, "cpu") else "float16"))
     return dtype, named or device

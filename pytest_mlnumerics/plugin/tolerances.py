@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
+from .._core.arguments import check_name
 from .._core.dtypes import as_dtype
-from .._core.errors import unknown
 from .._core.tolerances import Layer, Tolerance
 from .._features.capabilities.machine import KINDS
 from .markers import arguments
@@ -61,14 +61,13 @@ def _parse(line: str) -> tuple[Any, str | None, dict[str, Any]]:
     name, at, device = target.partition("@")
     if not settings or "=" in target:
         raise ValueError(_FORM)
-    if at and device.lower() not in KINDS:
-        raise ValueError(unknown("device", device, KINDS))
+    if at:
+        check_name("device", device.lower(), KINDS)
     amounts = {}
     for key, equals, text in (setting.partition("=") for setting in settings):
         if not equals or key in amounts:
             raise ValueError(_FORM)
-        if key not in _AMOUNTS:
-            raise ValueError(unknown("setting", key, _AMOUNTS))
+        check_name("setting", key, _AMOUNTS)
         try:
             amounts[key] = float(text)
         except ValueError:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ... import _backends
 from ..._backends.protocols import Device, Runtime
-from ..._core.errors import unknown
+from ..._core.arguments import check_name, unknown
 
 KINDS = ("cpu", "cuda", "mps", "xpu", "tpu")
 _T = TypeVar("_T")
@@ -100,8 +100,7 @@ class Machine:
         """None means torch if it is installed, else JAX."""
         if name is None:
             name = "jax" if self.framework("jax").installed and not self.framework("torch").installed else "torch"
-        if name not in _backends.FRAMEWORKS:
-            raise ValueError(unknown("framework", name, _backends.FRAMEWORKS))
+        check_name("framework", name, _backends.FRAMEWORKS)
         if name not in self._frameworks:
             load = functools.partial(self._load, name) if self._installed(name) else None
             self._frameworks[name] = Framework(name, load)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -13,9 +12,8 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..._core import scope
+from ..._core.arguments import check_keywords, check_name, checked_int, checked_number
 from ..._core.dtypes import DType, as_dtype
-from ..._core.errors import unknown
-from ..._core.tolerances import checked_number
 from . import machine
 from .machine import Framework, Machine, Missing, device_name
 
@@ -54,11 +52,9 @@ def requirement(name: str, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
         if args or kwargs:
             raise TypeError(f"the capability {name!r} takes no arguments")
         return Requirement((name,), name, lambda _: _check_custom(name, custom[name]))
-    if name not in BUILT_IN:
-        raise ValueError(unknown("capability", name, [*BUILT_IN, *custom]))
+    check_name("capability", name, [*BUILT_IN, *custom])
     signature = inspect.signature(BUILT_IN[name])
-    for keyword in kwargs.keys() - signature.parameters:
-        raise TypeError(unknown("keyword", keyword, [*signature.parameters, "absent"]))
+    check_keywords(kwargs, [*signature.parameters, "absent"])
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -66,24 +62,15 @@ def requirement(name: str, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
     return BUILT_IN[name](*args, **kwargs)
 
 
-def device_problem(framework: Framework, device: str) -> str | None:
-    try:
-        _check_device(framework, device)
-    except Missing as found:
-        return str(found)
-    return None
-
-
-def dtype_problem(framework: Framework, dtype: DType, device: str) -> str | None:
-    try:
-        _check_dtype(framework, dtype, device)
-    except Missing as found:
-        return str(found)
-    return None
-
-
 def on_device(device: str, framework: str | None) -> Requirement:
     return Requirement(_implied(device, framework), device, lambda on: _check_device(on.framework(framework), device))
+
+
+def autocast_dtype(spelling: Any) -> DType:
+    dtype = as_dtype(spelling)
+    if dtype.name not in ("float16", "bfloat16"):
+        raise ValueError(f"autocast takes float16 or bfloat16, not {dtype}")
+    return dtype
 
 
 def _implied(device: str, framework: str | None) -> tuple[str, ...]:
@@ -156,23 +143,18 @@ def _tpu() -> Requirement:
 
 
 def _accelerators(name: str, kinds: tuple[str, ...], count: Any, framework: str | None) -> Requirement:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-        raise TypeError(f"count must be an int, not {count!r}")
-    if int(count) < 1:
-        raise ValueError(f"count must be at least 1, not {count}; absent=True runs a test only without the device")
+    count = checked_int("count", count, 1, "; absent=True runs a test only without the device")
 
     def check(on: Machine) -> None:
         found = on.framework(framework)
-        if sum(found.counts.get(kind, 0) for kind in kinds) < int(count):
+        if sum(found.counts.get(kind, 0) for kind in kinds) < count:
             raise Missing(found.summary)
 
     return Requirement(_implied(name, framework), f"{count} {name.upper()} device{'s' * (count != 1)}", check)
 
 
 def _amp(dtype: Any = "float16", device: Any = "cuda") -> Requirement:
-    low, where = as_dtype(dtype), device_name(device)
-    if low.name not in ("float16", "bfloat16"):
-        raise ValueError(f"autocast takes float16 or bfloat16, not {low}")
+    low, where = autocast_dtype(dtype), device_name(device)
 
     def check(on: Machine) -> None:
         torch = on.framework("torch")

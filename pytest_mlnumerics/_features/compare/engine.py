@@ -14,9 +14,9 @@ import numpy as np
 from ..._backends import NUMPY, owner, trees
 from ..._backends.protocols import View
 from ..._core import scope
+from ..._core.arguments import check_keywords, checked_number
 from ..._core.dtypes import Array, DType, coarser
-from ..._core.errors import unknown
-from ..._core.tolerances import Amount, Layer, Tolerance, checked_number, resolve, scaled_atol
+from ..._core.tolerances import Amount, Layer, Tolerance, resolve, scaled_atol
 from ..._core.trees import Path, type_name
 from ..usage.measure import Usage
 from .elements import PYTHON, Rule, compared_blocks
@@ -78,9 +78,7 @@ def make_options(
 
 def options_from_keywords(closeness: dict[str, Any]) -> tuple[Options, str]:
     """The options and the `err_msg` of a check that passes `assert_close`'s keywords on."""
-    known = [*inspect.signature(make_options).parameters, "err_msg"]
-    for keyword in closeness.keys() - known:
-        raise TypeError(unknown("keyword", keyword, known))
+    check_keywords(closeness, [*inspect.signature(make_options).parameters, "err_msg"])
     return make_options(**{k: v for k, v in closeness.items() if k != "err_msg"}), closeness.get("err_msg", "")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from ... import _backends
 from ..._core import scope
-from ..._core.errors import InconclusiveCheck, unknown
-from ..._core.tolerances import Amount, checked_amount, checked_number
+from ..._core.arguments import check_name, checked_int, checked_number
+from ..._core.errors import InconclusiveCheck
+from ..._core.tolerances import Amount, checked_amount
 from ..compare.engine import compare, make_options
 from ..compare.report import report
 from ..examples import counted_example
@@ -86,22 +86,17 @@ def check_vjp(
 def checked_options(
     order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any
 ) -> tuple[int, tuple[str, ...] | None, Settings]:
-    for name, value, least in (("order", order, 1), ("seed", seed, 0)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an int, not {value!r}")
-        if int(value) < least:
-            raise ValueError(f"{name} must be at least {least}, not {value}")
+    order, seed = checked_int("order", order, 1), checked_int("seed", seed, 0)
     if modes is not None:
         modes = (modes,) if isinstance(modes, str) else tuple(dict.fromkeys(modes))
         if not modes:
             raise ValueError("modes is empty; pass 'fwd', 'rev', both, or None")
         for mode in modes:
-            if mode not in MODES:
-                raise ValueError(unknown("mode", mode, MODES))
+            check_name("mode", mode, MODES)
     if eps is not None and not (eps := checked_number("eps", eps)):
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
     rng = np.random.default_rng(seed)
-    return int(order), modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng)
+    return order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng)
 
 
 def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err_msg: str) -> GradResult:

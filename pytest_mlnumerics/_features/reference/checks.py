@@ -14,11 +14,10 @@ import numpy as np
 from ... import _backends
 from ..._backends import owner, trees
 from ..._core import scope
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, coarser
-from ..._core.errors import unknown
-from ..._core.tolerances import checked_number
+from ..._core.arguments import check_name, checked_number
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, coarser
 from ..capabilities import machine
-from ..capabilities.requirements import device_problem, on_device
+from ..capabilities.requirements import autocast_dtype, on_device
 from ..compare.engine import Options, options_from_keywords
 from ..examples import counted_example
 from ..program import Leaf, Program, as_arguments, framework_of
@@ -50,8 +49,8 @@ def check_reference(
     """
     __tracebackhide__ = True
     factor = checked_number("factor", factor)
-    if reference_in is not None and reference_in not in _backends.FRAMEWORKS:
-        raise ValueError(unknown("framework", reference_in, _backends.FRAMEWORKS))
+    if reference_in is not None:
+        check_name("framework", reference_in, _backends.FRAMEWORKS)
     with _checking("check_reference", grads, closeness) as (title, options):
         args = as_arguments(args)
         framework = _framework(f, args)
@@ -81,7 +80,7 @@ def check_devices(
         found = machine.current.framework(framework)
         named = [devices] if isinstance(devices, str) else found.accelerators if devices is None else devices
         wanted = [device for device in map(machine.device_name, named) if device not in ("cpu", "cpu:0")]
-        usable = [device for device in wanted if device_problem(found, device) is None]
+        usable = [device for device in wanted if not on_device(device, framework).problem(machine.current)]
         if not usable:
             needs = " or ".join(wanted) or "an accelerator"
             reason = f"check_devices needs {needs} to compare with the CPU; found {found.summary}"
@@ -100,9 +99,7 @@ def check_autocast(
     As in training, the backward pass runs outside the autocast region, with loss scaling for float16.
     """
     __tracebackhide__ = True
-    low = as_dtype(dtype)
-    if low.name not in ("float16", "bfloat16"):
-        raise ValueError(f"autocast takes float16 or bfloat16, not {low}")
+    low = autocast_dtype(dtype)
     with _checking(f"check_autocast to {low}", grads, closeness) as (title, options):
         args = as_arguments(args)
         if framework_of(f, args) != "torch":

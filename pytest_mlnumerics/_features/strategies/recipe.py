@@ -14,12 +14,12 @@ import numpy as np
 from hypothesis.errors import InvalidArgument
 
 from ... import _backends
+from ..._core.arguments import check_name
 from ..._core.dtypes import DType, as_dtype
-from ..._core.errors import unknown
 from ..._core.layouts import LAYOUTS, named_layout
 from ..capabilities import machine
 from ..capabilities.machine import Missing
-from ..capabilities.requirements import device_problem
+from ..capabilities.requirements import on_device
 from .elements import Elements
 from .ranges import Range
 from .unique import capacity
@@ -52,8 +52,7 @@ class Values:
     unique: bool = False
 
     def __post_init__(self) -> None:
-        if self.values not in ("typical", "edge"):
-            raise ValueError(unknown("kind of values", self.values, ("typical", "edge")))
+        check_name("kind of values", self.values, ("typical", "edge"))
         for name in ("exclude_min", "exclude_max", "allow_nan", "allow_infinity", "unique"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
@@ -124,17 +123,17 @@ def checked_framework(name: str) -> machine.Framework:
 
 def checked_device(framework: str, device: Any) -> str:
     name = machine.device_name(device)
-    if problem := device_problem(checked_framework(framework), name):
+    if problem := on_device(name, checked_framework(framework).name).problem(machine.current):
         raise ValueError(
-            f"there is no device {name!r}: found {problem}; skip with a requires_* marker, or draw from devices()"
+            f"there is no device {name!r}: this strategy {problem}."
+            " Skip with a requires_* marker, or draw from devices()"
         )
     return name
 
 
 def checked_layout(framework: str, layout: Any, unique: bool) -> list[str]:
     """The layouts that `layout` stands for."""
-    if layout not in (*LAYOUTS, "any"):
-        raise ValueError(unknown("layout", layout, (*LAYOUTS, "any")))
+    check_name("layout", layout, (*LAYOUTS, "any"))
     possible = LAYOUTS if _backends.arrays(framework).has_layouts else LAYOUTS[:1]
     if layout == "any":
         return [name for name in possible if not (unique and name == "expanded")]

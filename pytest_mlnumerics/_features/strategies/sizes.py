@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import numbers
 import re
 from typing import Any
 
 from hypothesis import strategies as st
 
+from ..._core.arguments import checked_int
 from .recipe import MOST_ELEMENTS
 
 DEFAULT_SIDE = 129
@@ -35,24 +35,17 @@ def draw_side(draw: st.DrawFn, low: int, high: int) -> int:
     return favoured[rank]
 
 
-def check_counts(**named: Any) -> None:
-    """Given as pairs of a least and a greatest."""
-    for name, value in named.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
-            raise ValueError(f"{name} must be an int from 0 up, not {value!r}")
-    items = list(named.items())
-    for (low_name, low), (high_name, high) in zip(items[::2], items[1::2], strict=False):
-        if low > high:
-            raise ValueError(f"{low_name}={low} is above {high_name}={high}; swap them, or raise {high_name}")
+def _check_range(low_name: str, low: Any, high_name: str, high: Any) -> None:
+    if checked_int(low_name, low, 0) > checked_int(high_name, high, 0):
+        raise ValueError(f"{low_name}={low} is above {high_name}={high}; swap them, or raise {high_name}")
 
 
 def shape_strategy(
     min_dims: int, max_dims: int, min_side: int, max_side: int | None, most: int | None = None
 ) -> st.SearchStrategy[tuple[int, ...]]:
     """Without `most`, shapes stay small unless the sides that were asked for need more room."""
-    check_counts(
-        min_dims=min_dims, max_dims=max_dims, min_side=min_side, max_side=min_side if max_side is None else max_side
-    )
+    _check_range("min_dims", min_dims, "max_dims", max_dims)
+    _check_range("min_side", min_side, "max_side", min_side if max_side is None else max_side)
     longest = max(DEFAULT_SIDE, 2 * min_side) if max_side is None else max_side
     if max_dims > 32 or longest > MOST_ELEMENTS or min_side**max_dims > MOST_ELEMENTS:
         raise ValueError(
@@ -97,8 +90,7 @@ def linked_shapes(operands: list[list[str]], dims: Any, most: int) -> st.SearchS
 
     @st.composite
     def linked(draw: st.DrawFn) -> list[tuple[int, ...]]:
-        sizes = {axis: (int(axis),) for axes in operands for axis in axes if axis.isdigit()}
-        found: dict[str, tuple[int, ...]] = dict(sizes)
+        found: dict[str, tuple[int, ...]] = {a: (int(a),) for axes in operands for a in axes if a.isdigit()}
         for name in sorted(names, key=lambda name: name not in given):
             wanted = given.get(name)
             if isinstance(wanted, st.SearchStrategy):
@@ -136,7 +128,7 @@ def _checked_dims(dims: Any, names: list[str]) -> dict[str, Any]:
             )
         if not isinstance(size, st.SearchStrategy):
             size = tuple(size) if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-            check_counts(**{f"the low of dims[{name!r}]": size[0], f"the high of dims[{name!r}]": size[1]})
+            _check_range(f"the low of dims[{name!r}]", size[0], f"the high of dims[{name!r}]", size[1])
             if size[1] > MOST_ELEMENTS:
                 raise ValueError(f"dims[{name!r}] is past the limit of {MOST_ELEMENTS:,} elements; use a smaller size")
         checked[name] = size
