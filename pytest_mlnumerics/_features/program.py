@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from .. import _backends
 from .._backends import owner, trees
 from .._backends.protocols import Flat, Slot
-from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype, widen
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype, coarser, widen
 from .._core.layouts import Layout
 from .._core.trees import Path, render
 
@@ -34,6 +35,11 @@ class Leaf:
         if precision is None or precision.eps >= self.dtype.eps:
             return self.dtype
         return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.dtype.is_complex else precision
+
+
+def coarsest(leaves: Iterable[Leaf]) -> DType:
+    """The dtype whose rounding may reach whatever is computed from or into `leaves`."""
+    return functools.reduce(coarser, (leaf.dtype for leaf in leaves)).part
 
 
 class _Hole(NamedTuple):

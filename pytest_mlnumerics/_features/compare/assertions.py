@@ -10,7 +10,7 @@ from ..._core.dtypes import as_dtype
 from ..._core.errors import StructureMismatch, UncheckedResultWarning
 from ..._core.tolerances import Amount, Tolerance
 from ..._core.trees import ITEM, Path
-from ..examples import relax_deadline
+from ..under_hypothesis import relax_deadline
 from .engine import Comparison, Options, compare, make_options
 from .report import headline, report
 

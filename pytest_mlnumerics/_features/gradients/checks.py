@@ -14,8 +14,8 @@ from ..._core.errors import InconclusiveCheck
 from ..._core.tolerances import Amount, checked_amount
 from ..compare.engine import compare, make_options
 from ..compare.report import report
-from ..examples import counted_example
 from ..program import Program, as_arguments, framework_of
+from ..under_hypothesis import counted_example
 from ..usage.measure import Usage
 from .claims import CannotTell, Settings, WrongDerivative
 from .derived import WithRule

@@ -1,4 +1,4 @@
-"""Checks what a float64 run cannot: the derivative in the caller's own dtype, and for any incoming layout."""
+"""Checks what a float64 run cannot: the outputs and the derivative in the caller's own dtype."""
 
 from __future__ import annotations
 
@@ -8,18 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..._core import rounding
-from ..._core.dtypes import FLOAT64, Array, DType, coarser, finite_size
-from ..._core.layouts import LAYOUTS, named_layout
+from ..._core.dtypes import FLOAT64, Array, DType, finite_size
 from .claims import CannotTell, Settings, WrongDerivative
-from .subject import Subject, element_name, flat, unflat
+from .subject import Subject, element_name, flat
 
 # The claim in one subject, for a cotangent or a tangent, at some inputs.
 _Ask = Callable[[Subject, Array, Sequence[Array]], list[Array]]
-
-
-def coarsest(own: Subject) -> DType:
-    """The dtype whose rounding may reach any result."""
-    return functools.reduce(coarser, (leaf.dtype for leaf in (*own.program.inputs, *own.outputs))).part
 
 
 def check_outputs(own: Subject, wide: Subject | None) -> None:
@@ -36,14 +30,14 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
                 "",
                 f"{own.output_name(position)} is {own.base[position]:.9g},"
                 f" but {wide.base[position]:.9g} in {wide.precision}",
-                f"verdict: the precision is lost; something overflows or underflows in {coarsest(own)}",
+                f"verdict: the precision is lost; something overflows or underflows in {own.coarsest}",
             )
     if broken.any():
         raise WrongDerivative("", f"{own.output_name(int(broken.argmax()))} is NaN, so it has no derivative")
     overflowed = np.isinf(own.base) if wide is None else np.isinf(own.base) & np.isfinite(wide.base)
     if overflowed.all() or (own.base[overflowed] > 0).any() or np.isinf(own.base).all():
         name = own.output_name(int(np.isinf(own.base).argmax()))
-        raise CannotTell(f"{name} is infinite; use arguments whose results fit in {coarsest(own)}")
+        raise CannotTell(f"{name} is infinite; use arguments whose results fit in {own.coarsest}")
 
 
 def _collapsed(own: Subject, wide: Subject) -> Array:
@@ -54,7 +48,7 @@ def _collapsed(own: Subject, wide: Subject) -> Array:
         sizeable = size[span] > max(size[span].max(initial=0) / 4, output.dtype.smallest_normal)
         zeroed[span] = sizeable & (own.base[span] == 0)
     if zeroed.any():
-        zeroed &= size > 8 * _explained(own, wide, lambda s, _, values: [s.evaluate(values)], np.zeros(0), 0)[0]
+        zeroed &= size > 8 * _explained_outputs(own, wide)
     if zeroed.any():
         near_one = [x / 2.0 ** np.frexp(finite_size(x).max(initial=0))[1] for x in own.values]
         zeroed &= own.evaluate(near_one) != 0
@@ -65,11 +59,11 @@ def outputs_differ(own: Subject, wide: Subject, *, grossly: bool) -> bool:
     """Whether widening changed the function itself, as it does a default eps or a random mask."""
     finite = np.isfinite(own.base) & np.isfinite(wide.base)
     size, error = np.where(finite, np.abs(wide.base), 0), np.where(finite, np.abs(own.base - wide.base), 0)
-    dtype = coarsest(own)
+    dtype = own.coarsest
     allowed = (size.max() / 2 if grossly else dtype.eps * (size + size.mean())) + dtype.subnormal
     if not (error > allowed).any():
         return False
-    explained = _explained(own, wide, lambda s, _, values: [s.evaluate(values)], np.zeros(0), 0)[0]
+    explained = _explained_outputs(own, wide)
     return bool((error > allowed + explained / 2).mean() > (0 if grossly else 0.02))
 
 
@@ -93,7 +87,7 @@ def check_precision(own: Subject, wide: Subject, mode: str, settings: Settings) 
 def _compare(
     own: Subject, wide: Subject, mode: str, indices: list[int], ask: _Ask, questions: list[Array], settings: Settings
 ) -> float:
-    dtype, used = coarsest(own), 0.0
+    dtype, used = own.coarsest, 0.0
     scales = [0.0] * len(indices)
     unit = min(1.0, float(finite_size(wide.base).max()))
     for question in questions:
@@ -108,11 +102,7 @@ def _compare(
                 size > held.largest / 2, 0, np.nan_to_num(np.abs(found - truth), nan=np.inf, posinf=np.inf)
             )
             atol, rtol = settings.explicit(leaf.dtype)
-            allowed = (4 * dtype.eps * scales[number] + 4 * dtype.subnormal if atol is None else atol) + (
-                rtol or 0
-            ) * size
-            if atol is None and rtol is not None:
-                allowed = rtol * size + min(rtol, 4 * dtype.eps) * scales[number] + dtype.subnormal
+            allowed = (rtol or 0) * size + (_default_atol(dtype, rtol, scales[number]) if atol is None else atol)
             if atol is None and (rtol is None or rtol >= dtype.eps) and (error > allowed).any():
                 explained = explained or _explained(own, wide, ask, question, unit)
                 allowed = allowed + explained[number]
@@ -134,9 +124,19 @@ def _compare(
     return used
 
 
+def _default_atol(dtype: DType, rtol: float | None, scale: float) -> float:
+    if rtol is None:
+        return 4 * dtype.eps * scale + 4 * dtype.subnormal
+    return min(rtol, 4 * dtype.eps) * scale + dtype.subnormal
+
+
+def _explained_outputs(own: Subject, wide: Subject) -> Array:
+    return _explained(own, wide, lambda subject, _, values: [subject.evaluate(values)], np.zeros(0), 0)[0]
+
+
 def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float) -> list[Array]:
     """A bound on the error that honest rounding in the caller's dtype causes."""
-    rng, eps, precision = np.random.default_rng(0), coarsest(own).eps, wide.precision or FLOAT64
+    rng, eps, precision = np.random.default_rng(0), own.coarsest.eps, wide.precision or FLOAT64
 
     def run(values: Sequence[Array]) -> list[Array]:
         return ask(wide, values[-1], values[:-1])
@@ -149,46 +149,3 @@ def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: fl
     return [
         6 * np.maximum(n, np.median(n) if n.size else 0) + 2 * j + unseen for n, j in zip(noise, jumps, strict=True)
     ]
-
-
-def check_layouts(own: Subject, settings: Settings) -> None:
-    """The same cotangent must give the same gradient however it lies in memory."""
-    signs = own.cotangent(rounding.random_factors(settings.rng, own.base))
-    plain, eps = own.pull(signs), coarsest(own).eps
-    for name in LAYOUTS[1:]:
-        weights = signs.copy()
-        for output, span in zip(own.outputs, own.spans, strict=True):
-            layout = named_layout(name, output.values.shape)
-            weights[span] = flat(layout.view(layout.fill(unflat(signs[span], output.values))))
-        same = all(
-            named_layout(name, y.values.shape) == named_layout("contiguous", y.values.shape) for y in own.outputs
-        )
-        if same or not np.array_equal(weights, own.cotangent(weights)):
-            continue
-        expected = plain if np.array_equal(weights, signs) else own.pull(weights)
-        described = f"a non-contiguous incoming gradient (layout {name!r})"
-        try:
-            gradients = own.pull(weights, layout=name)
-        except Exception as error:
-            raise WrongDerivative(
-                "rev", f"the backward pass raises for {described}", f"{type(error).__name__}: {error}"
-            ) from error
-        for index, found in gradients.items():
-            misses = np.nan_to_num(np.abs(found - expected[index]), nan=np.inf) * np.isfinite(expected[index])
-            sizes = np.abs(np.concatenate([plain[index], expected[index]]))
-            allowed = 16 * eps * sizes[np.isfinite(sizes)].max(initial=0)
-            if (misses > allowed).any():
-                # Another layout may sum in another order. Rescaling shows how much rounding can differ.
-                noise = [
-                    np.abs(own.pull(weights * k)[index] / k - expected[index]) for k in (0.75, 1.25, 1.375, 0.8125)
-                ]
-                if (misses > allowed + 8 * np.nan_to_num(noise, posinf=0).max()).any():
-                    leaf, worst = own.program.inputs[index], int(np.nan_to_num(misses).argmax())
-                    raise WrongDerivative(
-                        "rev",
-                        f"the derivative with respect to {leaf.name} is wrong for {described}",
-                        f"worst element: {element_name(leaf, worst)}",
-                        f"with that layout: {found[worst]:.9g}",
-                        f"when contiguous:  {expected[index][worst]:.9g}",
-                        "verdict: the backward pass ignores strides; call .contiguous() on the incoming gradient",
-                    )

@@ -13,7 +13,7 @@ from ..._core.differences import Rounding, Slopes, slopes
 from ..._core.dtypes import FLOAT64, Array, DType
 from ..._core.layouts import Layout, named_layout
 from ..compare.report import index_text
-from ..program import Leaf, Program
+from ..program import Leaf, Program, coarsest
 from .coarseness import measured_rounding, nominal_rounding
 
 
@@ -47,6 +47,10 @@ class Subject:
 
     def dtype(self, index: int) -> DType:
         return self.program.inputs[index].dtype_in(self.precision).part
+
+    @property
+    def coarsest(self) -> DType:
+        return coarsest([*self.program.inputs, *self.outputs])
 
     def output_name(self, position: int) -> str:
         output, span = next(pair for pair in zip(self.outputs, self.spans, strict=True) if position < pair[1].stop)

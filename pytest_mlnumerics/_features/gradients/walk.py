@@ -14,7 +14,8 @@ from ..program import Program
 from .claims import CannotTell, Settings, WrongDerivative
 from .derived import Derivative
 from .formula import check_formula
-from .precision import check_layouts, check_outputs, check_precision, outputs_differ
+from .precision import check_outputs, check_precision, outputs_differ
+from .strides import check_layouts
 from .subject import Subject, element_name, flat
 
 MODES = {"fwd": "forward", "rev": "reverse"}

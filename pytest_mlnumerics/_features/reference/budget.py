@@ -13,8 +13,8 @@ from ..._core import rounding
 from ..._core.differences import typical_size
 from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, finite_size
 from ..._core.tolerances import default_rtol
-from ..program import Leaf
-from .runs import Side, coarsest
+from ..program import Leaf, coarsest
+from .runs import Side
 
 
 class Allowance(NamedTuple):

@@ -19,8 +19,8 @@ from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, coarser
 from ..capabilities import machine
 from ..capabilities.requirements import autocast_dtype, on_device
 from ..compare.engine import Options, options_from_keywords
-from ..examples import counted_example
 from ..program import Leaf, Program, as_arguments, framework_of
+from ..under_hypothesis import counted_example
 from .budget import BaselineBudget, SensitivityBudget
 from .pairing import check_leaves, check_structure, output_names, pair_parameters, shared_cotangents
 from .runs import Side

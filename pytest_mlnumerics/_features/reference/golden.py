@@ -14,7 +14,7 @@ from ..._core.trees import render, type_name
 from ..compare.assertions import run_comparison
 from ..compare.engine import Mismatch, options_from_keywords
 from ..compare.report import report
-from ..examples import in_example
+from ..under_hypothesis import in_example
 from . import golden_file
 
 

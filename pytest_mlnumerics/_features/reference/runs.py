@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..._core.dtypes import Array, DType, coarser
+from ..._core.dtypes import Array, DType
 from ..gradients.subject import Subject, flat, unflat
 from ..program import Leaf, Program
 
@@ -49,7 +48,3 @@ class Side:
             return [found[name].values.reshape(leaf.values.shape) for name, leaf in like.items()]
         except Exception:
             return [np.full_like(leaf.values, np.nan) for leaf in like.values()]
-
-
-def coarsest(leaves: Sequence[Leaf]) -> DType:
-    return functools.reduce(coarser, (leaf.dtype for leaf in leaves)).part

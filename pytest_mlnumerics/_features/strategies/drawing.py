@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ... import _backends
 from ..._core.dtypes import DType, as_dtype
-from ..examples import print_as, relax_deadline
+from ..under_hypothesis import print_as, relax_deadline
 from . import recipe
 from .elements import SMALLEST, Elements
 from .recipe import Recipe, Values
