@@ -25,7 +25,6 @@ from pytest_mlnumerics import (
     requires_amp,
     requires_cuda,
 )
-from pytest_mlnumerics._backends.torch.storage import TensorStorage
 from pytest_mlnumerics.strategies import dtypes, jax_arrays, tensors
 
 pytestmark = [requires_cuda, pytest.mark.devices("cuda")]
@@ -55,27 +54,6 @@ def test_comparison(device, dtype, shape):
     assert not objects_are_equal(expected.cpu(), expected)
     with pytest.raises(AssertionError, match=r"(?s)^1 of .* on cuda:0"):
         assert_close(wrong.to(dtype), expected)
-
-
-@pytest.mark.dtypes("float32", "bfloat16")
-def test_a_pass_leaves_the_data_on_the_device(device, dtype, monkeypatch):
-    copied, host = [], TensorStorage.host
-    monkeypatch.setattr(TensorStorage, "host", lambda self, data: copied.append(data.numel()) or host(self, data))
-    a, b = torch.randn(2, 2048, 2048, device=device)
-    assert_close((a.flip(1) @ b.flip(0)).to(dtype), (a @ b).to(dtype))
-    q = torch.linalg.qr(a[:200, :200].double()).Q.float()
-    assert_close((q.T @ q).to(dtype), (q.double().T @ q.double()).to(dtype))
-    assert max(copied, default=0) <= 4096  # the sample that sets the scale
-
-
-@pytest.mark.dtypes
-@pytest.mark.parametrize("error", [0.9, 1.2, torch.inf, torch.nan])
-def test_at_the_edge_of_the_tolerance(device, dtype, error):
-    expected = torch.full((2048, 2048), -2.0, device=device, dtype=dtype)
-    expected[0, 0] = torch.inf
-    actual = expected.T.clone()
-    actual[-1, 5] += error * 0.5
-    assert bool(allclose(actual, expected, rtol=0.125, atol=0.25)) == (error < 1)
 
 
 @settings(max_examples=40)

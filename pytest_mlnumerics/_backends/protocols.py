@@ -26,8 +26,11 @@ class Storage(Protocol):
     def computable(self, data: Any) -> Any:
         """The values where they lie, as floats of at least 32 bits."""
 
-    def take(self, data: Any, positions: Array | None = None) -> Array:
-        """`host` of the elements at these row-major positions, or else of the usual sample."""
+    def take(self, data: Any, positions: Array | None = None) -> Any:
+        """The elements at these row-major positions, or else the usual sample, where they lie."""
+
+    def distinct_median(self, parts: Sequence[Any]) -> float:
+        """The lower median of the distinct values in some flat arrays, or 0 if they are empty."""
 
     def excess(self, actual: Any, expected: Any, rtol: float, equal_nan: bool) -> float:
         """The largest `|actual - expected| - rtol * |expected|`, rounded as the data's dtype rounds.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._core.blocks import blocks, memory_order, sample_positions
+from ..._core.blocks import SAMPLE, blocks, memory_order, sample_positions
 from ..._core.dtypes import Array, widen
 
 _BLOCK = 1 << 16  # two inputs and two buffers of float32 stay in a 1 MB cache
@@ -21,7 +22,17 @@ class HostStorage:
         return data if data.dtype.char == "f" else widen(data)
 
     def take(self, data: Array, positions: Array | None = None) -> Array:
-        return data.flat[sample_positions(data.size) if positions is None else positions]
+        if positions is None:
+            return data.ravel() if data.size <= SAMPLE else data.flat[sample_positions(data.size)]
+        return data.flat[positions]
+
+    def distinct_median(self, parts: Sequence[Array]) -> float:
+        values = np.concatenate(parts)
+        if not values.size:
+            return 0.0
+        values.sort()
+        before_last = values[:-1][values[:-1] != values[1:]]  # quicker than np.unique on a small array
+        return float(before_last[before_last.size // 2] if before_last.size else values[0])
 
     def excess(self, actual: Array, expected: Array, rtol: float, equal_nan: bool) -> float:
         if actual.size <= _BLOCK:

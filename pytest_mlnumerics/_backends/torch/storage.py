@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -25,12 +25,16 @@ class TensorStorage:
     def computable(self, data: torch.Tensor) -> torch.Tensor:
         return data if data.is_complex() or data.dtype == torch.float64 else data.float()
 
-    def take(self, data: torch.Tensor, positions: Array | None = None) -> Array:
+    def take(self, data: torch.Tensor, positions: Array | None = None) -> torch.Tensor:
         size, device = data.numel(), data.device
         index = _sample_positions(size, device) if positions is None else torch.from_numpy(positions).to(device)
         if data.is_floating_point() and data.itemsize == 1:
-            return self.host(data.view(torch.uint8).take(index).view(data.dtype))
-        return self.host(data.take(index))
+            return data.view(torch.uint8).take(index).view(data.dtype)
+        return data.take(index)
+
+    def distinct_median(self, parts: Sequence[torch.Tensor]) -> float:
+        distinct = torch.cat(list(parts)).unique()
+        return distinct[(len(distinct) - 1) // 2].item() if len(distinct) else 0.0
 
     def excess(self, actual: torch.Tensor, expected: torch.Tensor, rtol: float, equal_nan: bool) -> float:
         if not (expected.is_floating_point() or expected.is_complex()):

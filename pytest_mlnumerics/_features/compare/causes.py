@@ -40,7 +40,7 @@ def likely_cause(found: ArrayMismatch) -> str | None:
 
 
 def _take(view: View, positions: Array) -> Array:
-    return widen(view.storage.take(view.data, positions))
+    return widen(view.storage.host(view.storage.take(view.data, positions)))
 
 
 def _explains(found: ArrayMismatch, actual: Array, expected: Array, predicted: Array) -> bool:

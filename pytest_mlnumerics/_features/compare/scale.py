@@ -1,6 +1,6 @@
 """The typical and the largest magnitude of an expected array, from which its default `atol` comes.
 
-A scan of the whole array runs where the data lie, with only those operators that NumPy and torch share.
+Both are found where the data lie, with only those operators that NumPy and torch share.
 """
 
 from __future__ import annotations
@@ -9,9 +9,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from ..._backends.numpy.storage import HOST
 from ..._backends.protocols import View
 from ..._core.blocks import SAMPLE, blocks
 
@@ -21,19 +18,15 @@ _ENOUGH = 32
 
 def typical_magnitude(view: View) -> float:
     """The lower median of the distinct live magnitudes, or 0 if nothing is live."""
-    size = math.prod(view.shape)
-    sample = view.storage.host(view.data) if size <= SAMPLE else view.storage.take(view.data)
-    live = _live(HOST.computable(sample).ravel(), FILL)
-    if not live.size or (size > SAMPLE and live.size < _ENOUGH):
-        # Share the sample out by count, so that a few crowded blocks weigh what they should.
-        floor = _floor(view)
-        stride = max(1, sum(map(len, _all_live(view, floor))) // SAMPLE)
-        live = np.concatenate([view.storage.host(part[::stride]).copy() for part in _all_live(view, floor)])
-    if not live.size:
-        return 0.0
-    live.sort()
-    before_last = live[:-1][live[:-1] != live[1:]]  # every distinct value but the largest
-    return float(before_last[before_last.size // 2] if before_last.size else live[0])
+    storage = view.storage
+    live = _live(storage.computable(storage.take(view.data)), FILL)
+    if len(live) >= (_ENOUGH if math.prod(view.shape) > SAMPLE else 1):
+        return storage.distinct_median([live])
+    # Share the sample out by count, so that a few crowded blocks weigh what they should.
+    floor = _floor(view)
+    stride = max(1, sum(map(len, _all_live(view, floor))) // SAMPLE)
+    # `+ 0` copies, so that the blocks can be freed.
+    return storage.distinct_median([part[::stride] + 0 for part in _all_live(view, floor)])
 
 
 def largest_magnitude(view: View) -> float:
