@@ -26,7 +26,7 @@ class Shared:
         self.ini_layers: list[tuple[str | None, Layer]] = []  # each with its kind of device
         self.required: list[str] = []
         self.capabilities: dict[Path | None, dict[str, Any]] = {}  # by test folder
-        self.probes: dict[str, Callable[[], Any]] = {}
+        self.probes: dict[tuple[str, object], Callable[[], Any]] = {}
 
 
 SHARED = pytest.StashKey[Shared]()
@@ -83,7 +83,9 @@ class Running(scope.Scope):
                 if not isinstance(answer, Mapping):
                     raise TypeError(f"pytest_mlnumerics_capabilities must return a dict by name, not {answer!r}")
                 for name, probe in answer.items():
-                    found[name] = shared.probes.setdefault(name, functools.cache(probe)) if callable(probe) else probe
+                    # A hook makes its lambdas anew for each folder, but their code stays the same.
+                    key = name, getattr(probe, "__code__", type(probe))
+                    found[name] = shared.probes.setdefault(key, functools.cache(probe)) if callable(probe) else probe
             shared.capabilities[folder] = found
         return shared.capabilities[folder]
 

@@ -91,6 +91,17 @@ def test_the_capabilities_hook_with_and_without_xdist(run, pytester, workers):
     run(source, "-n", workers, "--mlnumerics-require=triton").assert_outcomes(passed=1, errors=1)
 
 
+def test_each_folder_has_its_own_probe_for_a_name(run, pytester):
+    for folder, answer in (("has", True), ("lacks", False)):
+        files = {
+            "__init__": "",
+            "conftest": f"def pytest_mlnumerics_capabilities(): return {{'kernel': lambda: {answer}}}",
+            "test_it": f"import pytest_mlnumerics as m\ndef test_it(): assert m.available('kernel') is {answer}",
+        }
+        pytester.makepyfile(**{f"{folder}/{name}": text for name, text in files.items()})
+    run(None).assert_outcomes(passed=2)
+
+
 def test_a_dtype_class_is_not_taken_for_the_test(run):
     source = """
         import jax.numpy as jnp, numpy as np
