@@ -14,7 +14,7 @@ import numpy as np
 from hypothesis.errors import InvalidArgument
 
 from ... import _backends
-from ..._core.arguments import check_name
+from ..._core.arguments import check_keywords, check_name, checked_int
 from ..._core.dtypes import DType, as_dtype
 from ..._core.layouts import LAYOUTS, named_layout
 from ..capabilities import machine
@@ -185,10 +185,7 @@ class Recipe:
             exact = values.astype(self.dtype.widened.numpy) if self.dtype.inexact else values
             literal = _backends.arrays(self.framework).literal(_code(exact.tolist()), self.dtype, self.device)
             return literal + ".requires_grad_()" * self.requires_grad
-        settings = {f.name: getattr(self, f.name) for f in fields(self)[4:-1] if getattr(self, f.name) != f.default}
-        settings |= {
-            f.name: getattr(self.values, f.name) for f in fields(Values) if getattr(self.values, f.name) != f.default
-        }
+        settings = _changed(self) | _changed(self.values)
         edits = ", ".join(f"{position}: {_code(value)}" for position, value in self.edits.items())
         keywords = [
             f"seed={self.seed}",
@@ -216,8 +213,22 @@ def rebuild(
 ) -> Any:
     """The array that a failing example names. Paste the call into a test, or into `@example`."""
     with as_invalid_argument():
-        described = checked_shape(shape), as_dtype(dtype), seed, edits or {}, framework
-        return Recipe(*described, checked_device(framework, device), layout, requires_grad, Values(**values)).build()
+        check_keywords(values, [f.name for f in fields(Values)])
+        shape, dtype, device = checked_shape(shape), as_dtype(dtype), checked_device(framework, device)
+        seed, edits, allowed = checked_int("seed", seed, 0), edits or {}, Values(**values)
+        check_name("layout", layout, LAYOUTS)
+        checked_layout(framework, layout, allowed.unique)
+        check_requires_grad(framework, dtype, requires_grad)
+        for position in edits:
+            if not -math.prod(shape) <= position < math.prod(shape):
+                raise ValueError(f"edits names position {position}, which shape {shape} does not have")
+        return Recipe(shape, dtype, seed, edits, framework, device, layout, requires_grad, allowed).build()
+
+
+def _changed(described: Recipe | Values) -> dict[str, Any]:
+    """The plain settings that are not at their default."""
+    defaults = {f.name: f.default for f in fields(described) if isinstance(f.default, str | bool | None)}
+    return {name: getattr(described, name) for name, default in defaults.items() if getattr(described, name) != default}
 
 
 def _code(value: Any) -> str:

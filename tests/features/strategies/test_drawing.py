@@ -246,3 +246,20 @@ def test_dtypes_and_devices(describe_machine):
 def test_impossible_requests_name_the_fix(strategy, message):
     with pytest.raises(InvalidArgument, match=message):
         examples(strategy)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "transposd"}, "Did you mean 'transposed'"),
+        ({"layout": "any"}, "unknown layout"),
+        ({"framework": "numpy", "requires_grad": True}, "only torch"),
+        ({"framework": "jax", "layout": "strided"}, "no layout"),
+        ({"edits": {12: 1.0}}, "position 12"),
+        ({"seed": -1}, "at least 0"),
+        ({"min_valeu": 0}, "Did you mean 'min_value'"),
+    ],
+)
+def test_a_mistyped_rebuild_gives_no_other_array(options, message):
+    with pytest.raises(InvalidArgument, match=message):
+        pytest_mlnumerics.strategies.rebuild((3, 4), "float32", **{"seed": 9, **options})
