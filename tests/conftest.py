@@ -16,6 +16,7 @@ from pytest_mlnumerics._features.capabilities import machine
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
 jax.config.update("jax_disable_most_optimizations", True)  # compiling tiny ops is most of the JAX tests' time
+jax.config.update("jax_num_cpu_devices", 2)  # the second stands in for an accelerator
 
 # Built on the default profile even in CI, whose own profile would hide deadline and health check faults.
 hypothesis.settings.register_profile(

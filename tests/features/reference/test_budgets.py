@@ -193,6 +193,23 @@ def test_check_devices_skips_with_nothing_to_compare(describe_machine, monkeypat
         check_devices(torch.sin, torch.ones(2), ["cdua"])
 
 
+def test_check_devices_finds_what_only_one_device_gets_wrong():
+    def kernel(output_factor, gradient_factor):
+        def where(x, factor):
+            return factor if x.device.id else 1
+
+        op = jax.custom_vjp(lambda x: jnp.sin(x) * where(x, output_factor))
+        op.defvjp(lambda x: (op(x), x), lambda x, g: (g * jnp.cos(x) * where(x, gradient_factor),))
+        return op
+
+    x = jnp.linspace(-2, 2, 30)
+    check_devices(kernel(1, 1), x, ["cpu:1"])
+    with pytest.raises(AssertionError, match=r"(?s)on cpu:1: 1 of 2 .*\noutput: 30 of 30"):
+        check_devices(kernel(1.01, 1), x, ["cpu:1"])
+    with pytest.raises(AssertionError, match=r"(?s)on cpu:1: 1 of 2 .*\ngradient of args\[0\]: 30 of 30"):
+        check_devices(kernel(1, 1.01), x, jax.devices("cpu"))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_right_models_pass_under_autocast(dtype):
     for _ in range(3):
