@@ -5,6 +5,7 @@ Each is checked on 20 seeds, at second order where it has a second derivative. A
 
 import collections
 import concurrent.futures
+import itertools
 import multiprocessing
 import sys
 
@@ -58,40 +59,38 @@ CASES = {
     **{f"jax {name}": (lambda name=name: getattr(jax.nn, name), ROWS) for name in JAX_ACTIVATIONS.split()},
     "jax dot_product_attention": (lambda: jitted_attention, SEQUENCE * 3),
 }
-SECOND_ORDER_SEEDS = {"jax dot_product_attention": 3}  # each takes minutes
 
 
-def run_case(name):
+def run_case(name, seed):
+    """The highest order that the function has, and the verdict there."""
     torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
     build, shapes = CASES[name]
     as_array = torch.from_numpy if name.startswith("torch") else jnp.asarray
-    outcomes = []
-    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
-        torch.manual_seed(seed)
-        rng = np.random.default_rng(seed)
-        f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
-        for order in (2, 1) if seed < SECOND_ORDER_SEEDS.get(name, 20) else (1,):
-            try:
-                check_grads(f, args, order, seed=seed)
-                outcome = "pass"
-            except AssertionError as error:
-                if "does not support" in str(error) and order == 2:
-                    continue
-                outcome = "inconclusive" if isinstance(error, InconclusiveCheck) else "fail"
+    f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
+    for order in (2, 1):
+        try:
+            check_grads(f, args, order, seed=seed)
+            return order, "pass"
+        except AssertionError as error:
+            if order == 1 or "does not support" not in str(error):
                 print(f"{name}, seed {seed}: {error}", flush=True)
-            outcomes.append((name.split()[0], order, outcome))
-            break
-    return outcomes
+                return order, "inconclusive" if isinstance(error, InconclusiveCheck) else "fail"
 
 
 def main():
+    runs = list(itertools.product(CASES, range(int(sys.argv[1]) if sys.argv[1:] else 20)))
+    groups = collections.defaultdict(list)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        results = list(pool.map(run_case, reversed(CASES)))
+        for (name, _), (order, verdict) in zip(runs, pool.map(run_case, *zip(*runs, strict=True)), strict=True):
+            groups[name.split()[0], order].append((name, verdict))
     rows = []
-    for group in sorted({outcome[:2] for outcomes in results for outcome in outcomes}):
-        functions = sum(any(outcome[:2] == group for outcome in outcomes) for outcomes in results)
-        count = collections.Counter(outcome[2] for outcomes in results for outcome in outcomes if outcome[:2] == group)
-        rows.append([*group, functions, *(share(count[key], count.total()) for key in ("pass", "fail"))])
+    for group, outcomes in sorted(groups.items()):
+        names, verdicts = zip(*outcomes, strict=True)
+        rows.append([*group, len(set(names)), *(share(verdicts.count(v), len(verdicts)) for v in ("pass", "fail"))])
+        if group[1] == 1:
+            print("no second derivative:", ", ".join(dict.fromkeys(names)))
     print_table(["framework", "highest order", "functions", "passes", "false alarms"], rows)
 
 
