@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._core.differences import Slopes
-from ..._core.dtypes import FLOAT16, FLOAT32, Array, DType, finite_size
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, finite_size
+from ..._core.rounding import JITTERS, jitter
 from ..._core.tolerances import Amount, amount_for
 from .subject import Subject, flat
 
@@ -18,9 +20,10 @@ from .subject import Subject, flat
 class WrongDerivative(Exception):
     """Carries a finding up to where the order and the chain of modes are known."""
 
-    def __init__(self, mode: str, headline: str, *lines: str) -> None:
+    def __init__(self, mode: str, headline: str, *lines: str, miss: float = math.inf) -> None:
         super().__init__(headline)
         self.mode, self.headline, self.lines = mode, headline, lines
+        self.miss = miss  # about how far one element of the derivative is off
 
 
 class CannotTell(Exception):
@@ -103,8 +106,22 @@ class Claim:
             atol = max(atol or 0, (16 if self._eps < FLOAT16.eps else 2) * self._eps * self._unsaturated_slope)
             if np.count_nonzero(direction) == 1:  # even if all of it is saturated; in a sum this would add up
                 atol = max(atol, 8 * FLOAT32.eps * self._natural_slope)
-        allowed = each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer
-        return trial.miss > trial.likely + dot(np.abs(other), allowed)
+        atol = (atol or 0) + self.subject.hidden.rules.get((self.mode, self.index), 0)
+        allowed = each + atol * np.abs(question).max() + (rtol or 0) * answer
+        if not trial.miss > trial.likely + dot(np.abs(other), allowed):
+            return False
+        return trial.numeric != 0 or not self._is_dust(question, other, trial.claimed)
+
+    def _is_dust(self, question: Array, other: Array, claimed: float) -> bool:
+        """Whether a small claim is the rounding of large terms that cancel, which any change reshuffles."""
+        if not abs(claimed) < math.sqrt(self._eps) * np.abs(question).max() * np.abs(other).sum():
+            return False
+        rng = np.random.default_rng(0)
+        for _ in range(JITTERS):
+            near = [jitter(x, FLOAT64, 8 * self._eps, rng) for x in self.subject.values]
+            if dot(other, self._ask(question * rng.uniform(1, 1.5), near)) / claimed < 0.25:
+                return True
+        return False
 
     @functools.cached_property
     def _unsaturated_slope(self) -> float:
@@ -145,12 +162,12 @@ class Claim:
     def _sides(self, weights: Array, direction: Array) -> tuple[Array, Array]:
         return (weights, direction) if self.mode == "rev" else (direction, weights)
 
-    def _ask(self, question: Array) -> Array:
+    def _ask(self, question: Array, values: Sequence[Array] | None = None) -> Array:
         if self.mode == "rev":
-            return self.subject.pull(question)[self.index]
+            return self.subject.pull(question, values)[self.index]
         # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
         scale = 2.0 ** math.frexp(float(np.abs(question).max()))[1]
-        return self.subject.push(self.index, question / scale) * scale
+        return self.subject.push(self.index, question / scale, values) * scale
 
 
 def dot(weights: Array, values: Array) -> float:

@@ -11,7 +11,8 @@ from ..._core.differences import Rounding, typical_size
 from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, finite_size
 
 _Evaluate = Callable[[Sequence[Array]], Array]
-_TRACE = FLOAT32.eps / 64  # noise above this is not float64's
+NOT_FLOAT64 = FLOAT32.eps / 64  # noise above this is not float64's
+DUST = 2.0**16 * FLOAT64.eps  # what may be left when large float64 terms cancel
 _Outputs = Sequence[tuple[DType, slice]]
 
 
@@ -29,18 +30,21 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
     noise, nearby = _noise(evaluate, values)
     levels = [_level(noise[span], base[span]) for _, span in outputs]
     sizes = [float(finite_size(x).max(initial=0)) or 1.0 for x in values]
-    if min(levels) < _TRACE and not all(1 / 8 <= size <= 8 for size in sizes):
+    if min(levels) < NOT_FLOAT64 and not all(1 / 8 <= size <= 8 for size in sizes):
         # A float32 part that is saturated, or hardly moves, shows only at arguments near 1.
         other_noise, other = _noise(evaluate, [x / size for x, size in zip(values, sizes, strict=True)])
-        shown = [_level(other_noise[span], other[span]) > _TRACE for _, span in outputs]
+        shown = [_level(other_noise[span], other[span]) > NOT_FLOAT64 for _, span in outputs]
         levels = [max(level, FLOAT32.eps * seen) for seen, level in zip(shown, levels, strict=True)]
     for (dtype, span), level in zip(outputs, levels, strict=True):
         typical, held = typical_size(base[span]), _eps_of(nearby[span])
         eps = max(dtype.eps, level, held)
-        if not held and dtype.eps < _TRACE < level:
+        if not held and dtype.eps < NOT_FLOAT64 < level:
             # Part float32 and part float64. Fine steps see the float64 part alone, and it looks perfectly smooth.
             eps = max(eps, FLOAT32.eps)
             found.floor[span] += eps * typical + 2 * np.minimum(noise[span], 16 * eps * typical)
+        if finite_size(nearby[span]).max(initial=0) < min(DUST, 16 * noise[span].max(initial=0)):
+            # Nothing but the rounding of terms that cancel. Over a few ULPs that can look like a clean line.
+            found.floor[span] += DUST
         found.eps[span], found.shared[span] = eps, eps * typical / 2
     return found
 

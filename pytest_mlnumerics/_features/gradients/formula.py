@@ -13,6 +13,7 @@ from ..._core.dtypes import FLOAT64, Array
 from ..._core.rounding import random_factors
 from . import search
 from .claims import CannotTell, Claim, Settings, Trial, WrongDerivative, dot, norm, one_hot
+from .coarseness import DUST, NOT_FLOAT64
 from .subject import Subject, element_name, flat, unflat
 from .ties import has_entangled_ties
 
@@ -75,7 +76,7 @@ def check_formula(subject: Subject, index: int, modes: Sequence[str], settings: 
         for checked in subject.program.checked:
             values[checked] = _nudge(values[checked], settings)
         if np.array_equal(np.isfinite(subject.evaluate(values)), np.isfinite(subject.base)):
-            nudged = Subject(subject.program, subject.precision, values)
+            nudged = Subject(subject.program, subject.precision, values, subject.hidden)
             examination = _Examination(nudged, index, modes, settings)
             try:
                 resolution = min(resolution, examination.run())
@@ -118,8 +119,7 @@ class _Examination:
             self._require_finite(claim)
         for name, along in self._directions():
             self._read(name, along)
-        resolution = min(reading.resolution for reading in self.readings)
-        if resolution > _SHARP:
+        if min(reading.resolution for reading in self.readings) > _SHARP and not self._is_flat():
             self._look_closer()
         if self.gross is not None:
             raise self.gross
@@ -146,6 +146,8 @@ class _Examination:
         # A slope of 1 must have been visible: `1e6 + sin(x)` is flat too, in bfloat16.
         if norm(reading.slopes.error) > norm(reading.along) / 8:
             return False
+        if self.dtype is FLOAT64 and (np.abs(subject.base) < DUST).all() and (subject.rounding.floor >= DUST).all():
+            return True  # the outputs are all rounding, which a huge step would only magnify
         # And a huge step must not reveal a line that was too shallow to see.
         for exponent in range(4, 68, 8):
             far = subject.slopes(self.index, reading.along, [2.0**exponent])
@@ -153,8 +155,18 @@ class _Examination:
                 return False
         return True
 
+    def _is_flat(self) -> bool:
+        """Whether both sides are exactly zero in float64, as many second derivatives are. No noise hides anything."""
+        if self.dtype is not FLOAT64 or self.subject.rounding.eps.max() >= NOT_FLOAT64:
+            return False
+        moves = any(reading.slopes.value.any() or not reading.is_smooth for reading in self.readings)
+        return not moves and not any(claim.answer(self._question(claim)).any() for claim in self.claims)
+
+    def _question(self, claim: Claim) -> Array:
+        return self.signs if claim.mode == "rev" else self.readings[1].along
+
     def _claims_a_slope(self, claim: Claim) -> bool:
-        question = self.signs if claim.mode == "rev" else self.readings[1].along
+        question = self._question(claim)
         return float(np.abs(claim.answer(question)).max()) > 8 * claim.noise(question)
 
     def _direction(self, signs: Array, *, relative: bool) -> Array:

@@ -10,10 +10,12 @@ import numpy as np
 from ..._core import rounding
 from ..._core.dtypes import FLOAT64, Array, DType, finite_size
 from .claims import CannotTell, Settings, WrongDerivative
+from .derived import Derivative
 from .subject import Subject, element_name, flat
 
 # The claim in one subject, for a cotangent or a tangent, at some inputs.
 _Ask = Callable[[Subject, Array, Sequence[Array]], list[Array]]
+_TRIES = 6  # terms that cancel wholly leave a rounding error only now and then, which one try may not meet
 
 
 def check_outputs(own: Subject, wide: Subject | None) -> None:
@@ -23,7 +25,9 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
         fits = np.concatenate(
             [np.abs(wide.base[s]) <= y.dtype.largest for y, s in zip(own.outputs, own.spans, strict=True)]
         )
-        lost = (fits & ~np.isfinite(own.base)) | _collapsed(own, wide)
+        lost = fits & ~np.isfinite(own.base)
+        if not isinstance(own.program, Derivative):  # whose precision the order below has judged
+            lost |= _collapsed(own, wide)
         if lost.any():
             position = int(lost.argmax())
             raise WrongDerivative(
@@ -91,7 +95,7 @@ def _compare(
     scales = [0.0] * len(indices)
     unit = min(1.0, float(finite_size(wide.base).max()))
     for question in questions:
-        explained = None
+        explained = functools.cache(functools.partial(_explained, own, wide, ask, question, unit))
         answers = zip(indices, ask(own, question, own.values), ask(wide, question, own.values), strict=True)
         for number, (index, found, truth) in enumerate(answers):
             leaf = own.program.inputs[index]
@@ -104,8 +108,13 @@ def _compare(
             atol, rtol = settings.explicit(leaf.dtype)
             allowed = (rtol or 0) * size + (_default_atol(dtype, rtol, scales[number]) if atol is None else atol)
             if atol is None and (rtol is None or rtol >= dtype.eps) and (error > allowed).any():
-                explained = explained or _explained(own, wide, ask, question, unit)
-                allowed = allowed + explained[number]
+                plain = allowed = allowed + own.hidden.rules.get((mode, index), 0)
+                for seed in range(_TRIES):
+                    allowed = np.maximum(allowed, plain + explained(seed)[number])
+                    missed = error > allowed
+                    cancelled = (size < 1e-6 * error) & np.isfinite(error)
+                    if not missed.any() or (missed & ~cancelled).any():
+                        break
             excess = np.where(error > 0, error / allowed, 0)
             used = max(used, float(excess.max(initial=0)))
             if used > 1:
@@ -120,6 +129,7 @@ def _compare(
                     f"allowed: {allowed[worst]:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}",
                     f"verdict: the formula is right in {wide.precision}, but its precision is lost in {dtype};"
                     " look for a narrow accumulator, an overflow, or code that only this dtype runs",
+                    miss=float(error[worst]),
                 )
     return used
 
@@ -134,9 +144,9 @@ def _explained_outputs(own: Subject, wide: Subject) -> Array:
     return _explained(own, wide, lambda subject, _, values: [subject.evaluate(values)], np.zeros(0), 0)[0]
 
 
-def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float) -> list[Array]:
+def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float, seed: int = 0) -> list[Array]:
     """A bound on the error that honest rounding in the caller's dtype causes."""
-    rng, eps, precision = np.random.default_rng(0), own.coarsest.eps, wide.precision or FLOAT64
+    rng, eps, precision = np.random.default_rng(seed), own.coarsest.eps, wide.precision or FLOAT64
 
     def run(values: Sequence[Array]) -> list[Array]:
         return ask(wide, values[-1], values[:-1])

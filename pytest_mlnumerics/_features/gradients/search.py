@@ -161,6 +161,7 @@ def wrong(claim: Claim, weights: Array, along: Array, trial: Trial, where: str, 
         f"analytic:      {claimed:.9g}",
         f"numeric:       {found}, to within {abs(error):.2g}, from differences in {dtype}",
         f"verdict:       {verdict}",
+        miss=trial.miss / float(np.abs(weights).sum()) / float(np.abs(along).sum()),
     )
 
 

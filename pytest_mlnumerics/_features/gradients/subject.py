@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,11 +32,27 @@ def element_name(leaf: Leaf, position: int) -> str:
     return leaf.name + index + ("" if part is None else (".real", ".imag")[part])
 
 
+class HiddenNoise(NamedTuple):
+    """Rounding that does not show at a subject's own point, and was measured elsewhere."""
+
+    outputs: Array | float
+    rules: Mapping[tuple[str, int], float]  # in one element of a derivative, by mode and input
+
+
+_NONE_HIDDEN = HiddenNoise(0.0, {})
+
+
 class Subject:
     """`precision` None means the caller's own dtypes. All outputs are joined in one vector."""
 
-    def __init__(self, program: Program, precision: DType | None, values: Sequence[Array] | None = None) -> None:
-        self.program, self.precision = program, precision
+    def __init__(
+        self,
+        program: Program,
+        precision: DType | None,
+        values: Sequence[Array] | None = None,
+        hidden: HiddenNoise = _NONE_HIDDEN,
+    ) -> None:
+        self.program, self.precision, self.hidden = program, precision, hidden
         self.values = [leaf.values for leaf in program.inputs] if values is None else list(values)
         with program.precision(precision):
             arrays = program.outputs(program.build(self.values, precision))
@@ -116,8 +132,10 @@ class Subject:
     def rounding(self) -> Rounding:
         outputs = [(output.dtype, span) for output, span in zip(self.outputs, self.spans, strict=True)]
         if all(self.dtype(index) is FLOAT64 for index in self.program.checked):
-            return measured_rounding(self.evaluate, self.values, self.base, outputs)
-        return nominal_rounding(self.base, outputs)
+            found = measured_rounding(self.evaluate, self.values, self.base, outputs)
+        else:
+            found = nominal_rounding(self.base, outputs)
+        return found._replace(floor=found.floor + self.hidden.outputs)
 
     def _read(self, array: Any, like: Array) -> Array:
         values = self.program.read(array)

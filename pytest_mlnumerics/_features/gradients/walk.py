@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from .claims import CannotTell, Settings, WrongDerivative
 from .derived import Derivative
 from .formula import check_formula
 from .precision import check_outputs, check_precision, outputs_differ
+from .saturation import with_second_opinion
 from .strides import check_layouts
 from .subject import Subject, element_name, flat
 
@@ -136,7 +138,10 @@ class Walk:
             try:
                 self._check_formula(wide, modes)
                 verified = True
-                self.used = max(self.used, *(check_precision(own, wide, mode, self.settings) for mode in modes))
+                for mode in modes:
+                    check = functools.partial(check_precision, wide=wide, mode=mode, settings=self.settings)
+                    used = with_second_opinion(check, own, own.program.checked, [mode], self.settings)
+                    self.used = max(self.used, used)
             except (WrongDerivative, CannotTell):
                 if not outputs_differ(own, wide, grossly=not verified):
                     raise
@@ -150,8 +155,10 @@ class Walk:
         undecided = None
         for index in subject.program.checked:
             if np.isfinite(subject.values[index]).any():
+                check = functools.partial(check_formula, index=index, modes=modes, settings=self.settings)
                 try:
-                    self.resolution = max(self.resolution, check_formula(subject, index, modes, self.settings))
+                    resolution = with_second_opinion(check, subject, [index], modes, self.settings)
+                    self.resolution = max(self.resolution, resolution)
                 except CannotTell as error:  # a later input may still be plainly wrong
                     undecided = error
                 self.precisions.add(subject.dtype(index))

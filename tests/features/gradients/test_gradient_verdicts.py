@@ -134,6 +134,18 @@ def test_gradients_that_cancel_pass(xp, dtype):
     assert check_grads(lambda x: x / xp.m.sqrt(x * x + 1e-12), xp.randn(6, 1, dtype=dtype)).order == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_norms_of_one_small_element_pass(dtype):
+    seed = 3  # one at which each of these leaves rounding in place of its zero gradient
+    torch.manual_seed(seed)
+    x, y = (torch.randn(2, 16, 1) / 200).to(dtype)
+    for rows in (x, 1000 * x):
+        assert check_grads(F.layer_norm, (rows, (1,), torch.tensor([9], dtype=dtype)), seed=seed)
+        assert check_grads(F.group_norm, (rows.view(4, 4, 1), 4, torch.full((4,), 5, dtype=dtype)), seed=seed)
+    assert check_grads(F.cosine_similarity, (x, y), seed=seed)
+    failure(lambda x: 300 * (x - x.mean(-1, True)) + 1e-9 * (x - x.detach()), x)
+
+
 @pytest.mark.parametrize(("at_zero", "valid"), [(0, True), (0.5, True), (1, True), (1.5, False), (-0.5, False)])
 def test_at_a_kink_only_slopes_between_the_sides_pass(xp, at_zero, valid):
     f, x = xp.rule(xp.relu, lambda x: (x > 0) + at_zero * (x == 0)), xp.array([0, 1, -1, 0])
@@ -158,17 +170,47 @@ def test_a_gradient_that_is_wrong_only_at_a_tie_fails(xp):
     failure(lambda x: steep_at_zero(x).sum(), xp.array(np.zeros(6)))
 
 
+def attention(q, k, v, softmax_dtype=torch.float32):
+    return (q @ k.T).softmax(-1, dtype=softmax_dtype).to(q.dtype) @ v
+
+
 @pytest.mark.parametrize("seed", [5, 11, 14, 17, 26])
 def test_float32_beside_float64_inside_the_function(seed):
-    def attention(q, k, v):
-        return (q @ k.T).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
-
     torch.manual_seed(seed)
     q, k, v = (5 * torch.randn(3, 4) for _ in range(3))
     assert check_grads(lambda x: x - x.float().logsumexp(-1, True), q, modes="rev", seed=seed)
     assert check_grads(attention, (q, k, v), modes="rev", seed=seed)
     failure(lambda x: x - x.float().logsumexp(-1, True).detach(), q)
     failure(lambda q, k, v: attention(q, k + 0.01 * k.detach(), v), q / 5, k / 5, v)
+
+
+@pytest.mark.parametrize(
+    ("softmax_dtype", "dtype", "scale", "seed", "order"),
+    [
+        (None, torch.float32, 10, 4, 1),
+        (None, torch.bfloat16, 10, 0, 1),
+        (None, torch.float32, 10, 2, 2),
+        (torch.float32, torch.float32, 3, 3, 1),
+        (torch.float32, torch.bfloat16, 10, 2, 1),
+    ],
+    ids=str,
+)
+def test_saturated_attention(softmax_dtype, dtype, scale, seed, order):
+    torch.manual_seed(seed)
+    args = [(scale * torch.randn(3, 4)).to(dtype) for _ in range(3)]
+    assert check_grads(lambda *args: attention(*args, softmax_dtype), args, order, seed=seed).order == order
+    failure(lambda q, k, v: attention(q, k, v + 0.01 * v.detach(), softmax_dtype), *args, seed=seed)
+
+
+@pytest.mark.parametrize("inside", ["float64", "float32", "locked"])
+def test_a_rule_that_is_wrong_only_at_large_arguments_fails(xp, inside):
+    def softplus(threshold):
+        f = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: xp.m.where(x > threshold, 1, 1 / (1 + xp.m.exp(-x))))
+        return {"float64": f, "float32": lambda x: f(xp.to(x, "float32")), "locked": locked(f, "float32")}[inside]
+
+    x = xp.array([-3, 0.5, 2, 7.5, 25])
+    assert check_grads(softplus(20), x)
+    assert "args[0][3] = 7.5" in failure(softplus(7), x)  # 0.06% off
 
 
 def test_a_rule_that_cancels_in_a_tail_passes(xp):
