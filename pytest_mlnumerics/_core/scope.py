@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .dtypes import DType
     from .tolerances import Layer, Tolerance
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Scope:
@@ -56,6 +56,6 @@ current = Scope()
 def caller() -> FrameType:
     """The innermost frame outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return frame

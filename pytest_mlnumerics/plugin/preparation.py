@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import pytest
 
+from .._core import scope
 from .._features.capabilities import machine
 from . import gradcheck, matrix, requires, switches, tolerances
+from .outcomes import failed_lines
 from .running import Running
 
 
@@ -14,11 +16,17 @@ def prepare(item: pytest.Item, running: Running) -> None:
     __tracebackhide__ = True
     marks = running.marks
     running.must_fail = True
-    running.marker_layers = list(map(tolerances.marker_layer, marks.get("tolerance", ())))
-    running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
-    case = matrix.Case.of(item, marks)
-    settings = switches.Switches.of(marks, case.device)
-    present, absent = requires.read(marks)
+    try:
+        running.marker_layers = list(map(tolerances.marker_layer, marks.get("tolerance", ())))
+        running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
+        case = matrix.Case.of(item, marks)
+        settings = switches.Switches.of(marks, case.device)
+        present, absent = requires.read(marks)
+    except (TypeError, ValueError) as error:
+        # Our frames would bury the message. Those of a project's hook are kept.
+        if all(file.startswith((scope.PACKAGE, "<")) for file, _ in failed_lines(error)):  # "<": a dataclass
+            raise error.with_traceback(None) from None
+        raise
     running.must_fail = False
 
     for unwanted in absent:

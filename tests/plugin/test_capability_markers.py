@@ -91,6 +91,13 @@ def test_the_capabilities_hook_with_and_without_xdist(run, pytester, workers):
     run(source, "-n", workers, "--mlnumerics-require=triton").assert_outcomes(passed=1, errors=1)
 
 
+def test_a_fault_in_the_hook_shows_its_line(run, pytester):
+    pytester.makeconftest("def pytest_mlnumerics_capabilities(): return {'nccl': int('x')}")
+    result = run("import pytest\n@pytest.mark.requires('nccl')\ndef test_it(): ...")
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["conftest.py:1: ValueError"])
+
+
 def test_each_folder_has_its_own_probe_for_a_name(run, pytester):
     for folder, answer in (("has", True), ("lacks", False)):
         files = {

@@ -113,6 +113,7 @@ def test_a_bad_marker_is_an_error_even_beside_a_skip_or_xfail(run, marker):
     result.assert_outcomes(errors=1)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.re_match_lines([r"E +(TypeError|ValueError)"])
+    result.stdout.no_fnmatch_line("*pytest_mlnumerics*.py:*")
 
 
 @pytest.mark.parametrize("args", [(), ("--assert=plain",)])
