@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -42,6 +42,7 @@ class BaselineBudget:
     base: Mapping[str, Leaf]
     cotangents: Mapping[str, Array]
     factor: float
+    dust: Callable[[], Mapping[str, Array]]  # what is allowed where the baseline has no error to go by
 
     @property
     def description(self) -> str:
@@ -81,7 +82,7 @@ class BaselineBudget:
         else:
             noises = [np.zeros(error.shape) for error in errors]
         jumps = functools.cache(lambda: rounding.jumps(run_truth, values, own.eps, rng))
-        trusted, claimed = {}, {}
+        trusted, claimed, dust = {}, {}, self.dust()
         for number, (name, leaf) in enumerate(self.true.items()):
             noise, mean = rounding.among_like(noises[number], leaf.values), total[number] / (tries + 1)
             explained = own.eps * np.abs(leaf.values) + _underflow(own)
@@ -94,8 +95,8 @@ class BaselineBudget:
             floor = 3 * noise * min(1, FLOAT32.eps / own.eps)
             if name not in self.cotangents:  # a gradient such as `1 - tanh(x)**2` runs out of digits in the truth too
                 floor = floor + FLOAT64.eps * self._unit()
-            trusted[name] = self._licence(np.maximum(honest, floor), leaf)
-            claimed[name] = self._licence(np.maximum(worst[number], floor), leaf)
+            trusted[name] = self._licence(np.maximum(honest, floor), leaf) + dust.get(name, 0)
+            claimed[name] = self._licence(np.maximum(worst[number], floor), leaf) + dust.get(name, 0)
         return Allowance(trusted, claimed)
 
     def _unit(self) -> float:

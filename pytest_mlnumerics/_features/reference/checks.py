@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import unittest
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ from ..compare.engine import Options, options_from_keywords
 from ..program import Leaf, Program, as_arguments, framework_of
 from ..under_hypothesis import counted_example
 from .budget import BaselineBudget, SensitivityBudget
+from .dust import dust
 from .pairing import check_leaves, check_structure, output_names, pair_parameters, shared_cotangents
 from .runs import Side
 from .verdict import Contest
@@ -252,6 +254,9 @@ def _against_baseline(
         notes.append(
             f"The reference refuses float64, so the truth is its run in {truth.precision or 'the given dtypes'}."
         )
-    budget = None if _is_explicit(options) else BaselineBudget(truth, baseline, true, base, cotangents, factor)
+    own_dust = functools.partial(dust, side, ours, true, cotangents)
+    budget = (
+        None if _is_explicit(options) else BaselineBudget(truth, baseline, true, base, cotangents, factor, own_dust)
+    )
     dtypes = {name: leaf.dtype for name, leaf in ours.items()}
     Contest(title, f.framework, ours, true, base, dtypes, budget, options, notes).judge()

@@ -80,6 +80,31 @@ def test_pure_cancellation_passes(dtype):
         check_reference(lambda x: (x - x.mean()).flip(1).sum(), lambda x: (x - x.mean()).sum(), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_kernel_may_round_where_the_reference_cancels_exactly(dtype):
+    def attention(q, k, v):
+        return (q @ k.mT / 3).softmax(-1) @ v
+
+    def layer_norm(x, weight):
+        centred = x - x.mean(-1, True)
+        return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt() * weight
+
+    def fused_layer_norm(x, weight):
+        return F.layer_norm(x.float(), (1,), weight.float()).to(dtype)
+
+    for _ in range(5):
+        q, k, v = ((3 * torch.randn(1, 2, tokens, 9)).to(dtype) for tokens in (4, 1, 1))
+        check_reference(F.scaled_dot_product_attention, attention, (q, k, v))
+        keys = torch.ones(1, 2, 7, 9, dtype=dtype)
+        check_reference(F.scaled_dot_product_attention, attention, (q, keys, keys))
+        args = torch.randn(6, 1).to(dtype), torch.tensor([5.4], dtype=dtype)
+        check_reference(fused_layer_norm, layer_norm, args)
+    assert "gradient of args[0]:" in failure(lambda q, k, v: attention(q, k, v) + 1e-8 * q, attention, (q, k, v))
+    failure(lambda x: 1e-6 * (x >= 1).to(dtype), torch.zeros_like, torch.ones(5, dtype=dtype), grads=False)
+    failure(lambda x: x + 5e-6 * x.max(), lambda x: x, torch.tensor([1e3, 0, 1e-3, 2e-3]).to(dtype), grads=False)
+    failure(lambda x: (1e9 * x).sin(), torch.zeros_like, args[0], grads=False)
+
+
 def test_large_elements_do_not_hide_small_ones():
     x, live = torch.randn(8, 256).bfloat16(), torch.rand(8, 256) < 0.1
     failure(lambda x: torch.where(live, -x, x - 1e4), lambda x: torch.where(live, x, x - 1e4), x, grads=False)
