@@ -32,4 +32,4 @@ jobs:
         with:
           python-version: "3.10"
       - run: pip install -r requirements-oldest.txt
-      - run: pytest -n 2 --import-mode=importlib
+      - run: pytest -n 2 -W error --import-mode=importlib
