@@ -78,17 +78,20 @@ class Walker:
 
     def pairs(self, actual: Any, expected: Any, *, strict: bool, path: Path = None) -> Iterator[Pair]:
         """Walk two trees in step. A node that faces a leaf is handed over as a leaf."""
-        stack: list[tuple[Path, Any, Any, int]] = [(path, actual, expected, 0)]
+        levels: list[Iterator[tuple[Path, Any, Any]]] = [iter([(path, actual, expected)])]
         # Seeing a pair of nodes once is enough, which also ends cycles. Holding them keeps their ids unique.
         seen: dict[tuple[int, int], tuple[Any, Any]] = {}
-        while stack:
-            path, actual, expected, depth = stack.pop()
+        while levels:
+            if (following := next(levels[-1], None)) is None:
+                levels.pop()
+                continue
+            path, actual, expected = following
             if strict and type(actual) is not type(expected) and not self._alike(actual, expected):
                 yield Pair(path, actual, expected, f"types differ: {type_name(actual)} and {type_name(expected)}")
             elif (left := self.open(actual)) is None or (right := self.open(expected)) is None:
                 yield Pair(path, actual, expected)
             elif (id(actual), id(expected)) not in seen:
-                if depth > _DEEPEST:
+                if len(levels) > _DEEPEST:
                     raise ValueError(f"the trees are over {_DEEPEST:,} levels deep; do they contain themselves?")
                 seen[id(actual), id(expected)] = actual, expected
                 if left.kind != right.kind and all(isinstance(x, tuple | list) for x in (actual, expected)):
@@ -97,11 +100,7 @@ class Walker:
                 if problem := _mismatch(actual, left, expected, right):
                     yield Pair(path, actual, expected, problem)
                 if left.kind == right.kind:
-                    stack.extend(
-                        ((path, right.step, key), left.children[key], child, depth + 1)
-                        for key, child in reversed(list(right.children.items()))
-                        if key in left.children
-                    )
+                    levels.append(_shared_children(path, left, right))
 
     def map(self, function: Callable[[Path, Any], Any], tree: Any, path: Path = None, depth: int = 0) -> Any:
         """`tree` with each leaf or empty node replaced. A part in which nothing changed is kept as it is."""
@@ -146,6 +145,13 @@ class Walker:
             return type(value)(items)
 
         return Node("mapping", children, rebuild)
+
+
+def _shared_children(path: Path, left: Node, right: Node) -> Iterator[tuple[Path, Any, Any]]:
+    """One at a time, so that each pair is still in the cache when it is compared."""
+    for key, child in right.children.items():
+        if key in left.children:
+            yield (path, right.step, key), left.children[key], child
 
 
 def _dataclass(value: Any) -> Node:
