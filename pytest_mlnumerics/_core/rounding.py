@@ -29,15 +29,18 @@ def random_factors(rng: np.random.Generator, like: Array) -> Array:
 
 
 def noise(
-    run: Run, values: Sequence[Array], wide: DType, step: float, rng: np.random.Generator, points: int
+    run: Run, values: Sequence[Array], wide: DType, step: float, rng: np.random.Generator, points: int, ulps: int = 4
 ) -> list[Array]:
-    """About one standard deviation of each output's rounding, from fourth differences at a relative `step`."""
+    """About one standard deviation of each output's rounding, from fourth differences at a relative `step`.
+
+    The inputs lie on a grid of `ulps`. At 4 they stay exact across a power of two, but so do sums of a few of them.
+    """
 
     def on_grid(x: Array) -> Array:
-        # Every bit is in use, yet sums of these are exact, so that the inputs add no noise of their own.
+        # Moves on a grid add up exactly, so that the inputs add no noise of their own.
         if x.dtype.kind == "c":
             return np.asarray(on_grid(x.real) + 1j * on_grid(x.imag))
-        unit = np.ldexp(2 * wide.eps, np.frexp(x)[1])
+        unit = np.ldexp(ulps * wide.eps / 2, np.frexp(x)[1])
         moved = np.round(x * (step / 10) * rng.uniform(-1, 1, x.shape) / unit) * unit
         return np.where(np.isfinite(moved), moved, 0)
 
@@ -58,17 +61,17 @@ def noise(
 
 
 def predicted_noise(
-    run: Run, values: Sequence[Array], wide: DType, eps: float, rng: np.random.Generator, unit: float = 0.0
+    run: Run, values: Sequence[Array], wide: DType, eps: float, rng: np.random.Generator, unit: float, ulps: int = 4
 ) -> list[Array]:
     """About one standard deviation of each output's rounding error at precision `eps`.
 
     `unit` is the size of a term that may saturate and then cancel, as in `1 - tanh(x)**2`.
     """
-    measured = noise(run, values, wide, wide.eps**0.385, rng, 11)
+    measured = noise(run, values, wide, wide.eps**0.385, rng, 11, ulps)
     if wide is not FLOAT64:
         return [x * max(1, eps / wide.eps) for x in measured]
     # A part that runs in float32 whatever it is given shows at the step above, but not at this one.
-    fine = noise(run, values, wide, 2.0**-40, rng, 11)
+    fine = noise(run, values, wide, 2.0**-40, rng, 11, ulps)
     predicted = []
     for total, own, output in zip(measured, fine, run(values), strict=True):
         in_float64 = total <= 32 * np.maximum(own, wide.eps * np.maximum(unit, np.abs(output)))

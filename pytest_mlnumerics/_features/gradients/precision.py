@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .subject import Subject, element_name, flat
 
 # The claim in one subject, for a cotangent or a tangent, at some inputs.
 _Ask = Callable[[Subject, Array, Sequence[Array]], list[Array]]
-_TRIES = 6  # terms that cancel wholly leave a rounding error only now and then, which one try may not meet
+_TRIES = 24  # a lone rounding, as in the mean of two or in terms that cancel wholly, shows only in some tries
 
 
 def check_outputs(own: Subject, wide: Subject | None) -> None:
@@ -67,8 +67,8 @@ def outputs_differ(own: Subject, wide: Subject, *, grossly: bool) -> bool:
     allowed = (size.max() / 2 if grossly else dtype.eps * (size + size.mean())) + dtype.subnormal
     if not (error > allowed).any():
         return False
-    explained = _explained_outputs(own, wide)
-    return bool((error > allowed + explained / 2).mean() > (0 if grossly else 0.02))
+    tries = (_explained_outputs(own, wide, seed) / 2 for seed in range(_TRIES))
+    return bool((error > _with_rounding(allowed, tries, error, size)).mean() > (0 if grossly else 0.02))
 
 
 def check_precision(own: Subject, wide: Subject, mode: str, settings: Settings) -> float:
@@ -108,13 +108,8 @@ def _compare(
             atol, rtol = settings.explicit(leaf.dtype)
             allowed = (rtol or 0) * size + (_default_atol(dtype, rtol, scales[number]) if atol is None else atol)
             if atol is None and (rtol is None or rtol >= dtype.eps) and (error > allowed).any():
-                plain = allowed = allowed + own.hidden.rules.get((mode, index), 0)
-                for seed in range(_TRIES):
-                    allowed = np.maximum(allowed, plain + explained(seed)[number])
-                    missed = error > allowed
-                    cancelled = (size < 1e-6 * error) & np.isfinite(error)
-                    if not missed.any() or (missed & ~cancelled).any():
-                        break
+                tries = (explained(seed)[number] for seed in range(_TRIES))
+                allowed = _with_rounding(allowed + own.hidden.rules.get((mode, index), 0), tries, error, size)
             excess = np.where(error > 0, error / allowed, 0)
             used = max(used, float(excess.max(initial=0)))
             if used > 1:
@@ -140,11 +135,23 @@ def _default_atol(dtype: DType, rtol: float | None, scale: float) -> float:
     return min(rtol, 4 * dtype.eps) * scale + dtype.subnormal
 
 
-def _explained_outputs(own: Subject, wide: Subject) -> Array:
-    return _explained(own, wide, lambda subject, _, values: [subject.evaluate(values)], np.zeros(0), 0)[0]
+def _with_rounding(plain: Array | float, tries: Iterable[Array], error: Array, size: Array) -> Array:
+    """`plain` plus the rounding that was measured, trying again while only rounding may be left to explain."""
+    allowed = np.zeros_like(error)
+    for explained in tries:
+        allowed = np.maximum(allowed, plain + explained)
+        missed = error > allowed
+        may_be_rounding = ((size < 1e-6 * error) | (error < 100 * allowed)) & np.isfinite(error)
+        if not missed.any() or not may_be_rounding[missed].all():
+            break
+    return allowed
 
 
-def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float, seed: int = 0) -> list[Array]:
+def _explained_outputs(own: Subject, wide: Subject, seed: int = 0) -> Array:
+    return _explained(own, wide, lambda subject, _, values: [subject.evaluate(values)], np.zeros(0), 0, seed)[0]
+
+
+def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float, seed: int) -> list[Array]:
     """A bound on the error that honest rounding in the caller's dtype causes."""
     rng, eps, precision = np.random.default_rng(seed), own.coarsest.eps, wide.precision or FLOAT64
 
@@ -152,7 +159,8 @@ def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: fl
         return ask(wide, values[-1], values[:-1])
 
     values = [*own.values, question]
-    noise = rounding.predicted_noise(run, values, precision, eps, rng, unit)
+    # With every bit in use, or the mean of two arguments would never round.
+    noise = rounding.predicted_noise(run, values, precision, eps, rng, unit, ulps=1)
     jumps = rounding.jumps(run, values, eps, rng)
     # Beyond this a saturated term no longer moves in the wide run, so its noise does not show.
     unseen = unit * min(precision.eps**0.6, eps)

@@ -146,6 +146,15 @@ def test_norms_of_one_small_element_pass(dtype):
     failure(lambda x: 300 * (x - x.mean(-1, True)) + 1e-9 * (x - x.detach()), x)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_mean_of_two_elements_may_round(seed):
+    torch.manual_seed(seed)
+    x, weight = torch.rand(12, 3, 2) + 0.5, torch.rand(3) + 1
+    assert check_grads(F.group_norm, (x, 3, weight), seed=seed)
+    off_in_float32 = torch_rule(torch.clone, lambda x: 1 + 2e-3 * (x.dtype == torch.float32), "rev")
+    assert "precision is lost in float32" in failure(lambda x: F.group_norm(off_in_float32(x), 3), x, seed=seed)
+
+
 @pytest.mark.parametrize(("at_zero", "valid"), [(0, True), (0.5, True), (1, True), (1.5, False), (-0.5, False)])
 def test_at_a_kink_only_slopes_between_the_sides_pass(xp, at_zero, valid):
     f, x = xp.rule(xp.relu, lambda x: (x > 0) + at_zero * (x == 0)), xp.array([0, 1, -1, 0])
