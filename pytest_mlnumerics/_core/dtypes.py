@@ -103,6 +103,11 @@ def finite_size(values: Array) -> Array:
     return np.where(size < np.inf, size, 0)
 
 
+def largest_finite(values: Array) -> float:
+    """The largest finite magnitude, or 0."""
+    return float(finite_size(values).max(initial=0))
+
+
 @functools.cache
 def _lookup(spelling: Any) -> DType:
     if spelling is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core import rounding
 from ..._core.differences import Rounding, typical_size
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, finite_size
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, largest_finite
 
 _Evaluate = Callable[[Sequence[Array]], Array]
 NOT_FLOAT64 = FLOAT32.eps / 64  # noise above this is not float64's
@@ -29,7 +29,7 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
     found = nominal_rounding(base, outputs)
     noise, nearby = _noise(evaluate, values)
     levels = [_level(noise[span], base[span]) for _, span in outputs]
-    sizes = [float(finite_size(x).max(initial=0)) or 1.0 for x in values]
+    sizes = [largest_finite(x) or 1.0 for x in values]
     if min(levels) < NOT_FLOAT64 and not all(1 / 8 <= size <= 8 for size in sizes):
         # A float32 part that is saturated, or hardly moves, shows only at arguments near 1.
         other_noise, other = _noise(evaluate, [x / size for x, size in zip(values, sizes, strict=True)])
@@ -42,7 +42,7 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
             # Part float32 and part float64. Fine steps see the float64 part alone, and it looks perfectly smooth.
             eps = max(eps, FLOAT32.eps)
             found.floor[span] += eps * typical + 2 * np.minimum(noise[span], 16 * eps * typical)
-        if finite_size(nearby[span]).max(initial=0) < min(DUST, 16 * noise[span].max(initial=0)):
+        if largest_finite(nearby[span]) < min(DUST, 16 * noise[span].max(initial=0)):
             # Nothing but the rounding of terms that cancel. Over a few ULPs that can look like a clean line.
             found.floor[span] += DUST
         found.eps[span], found.shared[span] = eps, eps * typical / 2

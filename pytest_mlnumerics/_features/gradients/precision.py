@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ..._core import rounding
-from ..._core.dtypes import FLOAT64, Array, DType, finite_size
+from ..._core.dtypes import FLOAT64, Array, DType, finite_size, largest_finite
 from .claims import CannotTell, Settings, WrongDerivative
 from .derived import Derivative
 from .subject import Subject, element_name, flat
@@ -54,7 +54,7 @@ def _collapsed(own: Subject, wide: Subject) -> Array:
     if zeroed.any():
         zeroed &= size > 8 * _explained_outputs(own, wide)
     if zeroed.any():
-        near_one = [x / 2.0 ** np.frexp(finite_size(x).max(initial=0))[1] for x in own.values]
+        near_one = [x / 2.0 ** np.frexp(largest_finite(x))[1] for x in own.values]
         zeroed &= own.evaluate(near_one) != 0
     return zeroed
 

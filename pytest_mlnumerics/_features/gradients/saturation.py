@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT16, FLOAT64, Array, finite_size
+from ..._core.dtypes import FLOAT16, FLOAT64, largest_finite
 from ..._core.rounding import noise, random_factors
 from .claims import Claim, Settings, WrongDerivative
 from .subject import HiddenNoise, Subject, flat
@@ -36,20 +36,16 @@ def with_second_opinion(
     return check(Subject(subject.program, subject.precision, subject.values, hidden))
 
 
-def _largest(values: Array) -> float:
-    return float(finite_size(values).max(initial=0))
-
-
 def _is_within_reach(subject: Subject, miss: float) -> bool:
     """Whether rounding times a product of the arguments can be that large."""
-    eps, size = float(subject.rounding.eps.max()), min(max(map(_largest, subject.values)), 1e30)
+    eps, size = float(subject.rounding.eps.max()), min(max(map(largest_finite, subject.values)), 1e30)
     # 16 bits are so noisy anyway that a further allowance would hide real faults.
-    return size > _LARGE and eps < FLOAT16.eps and miss <= 64 * eps * size**3 * max(1, _largest(subject.base))
+    return size > _LARGE and eps < FLOAT16.eps and miss <= 64 * eps * size**3 * max(1, largest_finite(subject.base))
 
 
 def _shrunk(subject: Subject, factor: float) -> Subject | None:
     """With each large argument times `factor`, but no smaller than about 1. None if that leaves the domain."""
-    sizes = map(_largest, subject.values)
+    sizes = map(largest_finite, subject.values)
     factors = [max(factor, 2.0 ** -np.frexp(size)[1]) if size > _LARGE else 1 for size in sizes]
     values = [np.asarray(x * k) for x, k in zip(subject.values, factors, strict=True)]
     if not np.array_equal(np.isfinite(subject.evaluate(values)), np.isfinite(subject.base)):

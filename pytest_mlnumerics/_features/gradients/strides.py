@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._core.dtypes import Array, finite_size
+from ..._core.dtypes import Array, finite_size, largest_finite
 from ..._core.layouts import LAYOUTS, named_layout
 from ..._core.rounding import random_factors
 from .claims import Settings, WrongDerivative
@@ -45,7 +45,7 @@ def _check_layout(
         ) from error
     for index, found in gradients.items():
         misses = np.nan_to_num(np.abs(found - expected[index]), nan=np.inf) * np.isfinite(expected[index])
-        allowed = 16 * own.coarsest.eps * finite_size(np.concatenate([plain[index], expected[index]])).max(initial=0)
+        allowed = 16 * own.coarsest.eps * largest_finite(np.concatenate([plain[index], expected[index]]))
         if not (misses > allowed).any():
             continue
         # Another layout may sum in another order. Rescaling shows how much rounding can differ.

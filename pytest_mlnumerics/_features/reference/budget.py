@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._core import rounding
 from ..._core.differences import typical_size
-from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, finite_size
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, finite_size, largest_finite
 from ..._core.tolerances import default_rtol
 from ..program import Leaf, coarsest
 from .runs import Side
@@ -100,7 +100,7 @@ class BaselineBudget:
         return Allowance(trusted, claimed)
 
     def _unit(self) -> float:
-        sizes = (float(finite_size(self.true[name].values).max(initial=0)) for name in self.cotangents)
+        sizes = (largest_finite(self.true[name].values) for name in self.cotangents)
         return min(1.0, max(sizes, default=0.0))
 
     def _licence(self, error: Array, leaf: Leaf) -> Array:
@@ -129,7 +129,7 @@ class SensitivityBudget:
         yield self._allowance(moves)
         # Pure cancellation, such as the gradient of attention's key bias, does not respond to the inputs. It is
         # noise, which any move at all reshuffles, and which grows with the eps.
-        largest = max(float(finite_size(leaf.values).max(initial=0)) for leaf in self.true.values())
+        largest = max(largest_finite(leaf.values) for leaf in self.true.values())
         stirred = self._moves(8 * FLOAT32.eps, 4, rng)
         for move, stir, leaf in zip(moves, stirred, self.true.values(), strict=True):
             cancelled = (32 * stir > move) & (4 * move > np.abs(leaf.values))

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size, largest_finite
 from ..._core.rounding import JITTERS, jitter
 from ..program import Leaf
 from .runs import Side
@@ -44,8 +44,8 @@ def dust(
 def _most(ours: Leaf, true: Leaf, inputs: Sequence[Leaf]) -> float:
     """The most that an accumulator, which has at least 32 bits, may leave."""
     eps = min(ours.dtype.eps, FLOAT32.eps)
-    largest = float(finite_size(true.values).max(initial=0))
-    if largest > 1e-6 * finite_size(ours.values).max(initial=0):  # else it is float64's own dust
+    largest = largest_finite(true.values)
+    if largest > 1e-6 * largest_finite(ours.values):  # else it is float64's own dust
         return 64 * eps * largest
     # With no result to go by, the terms that cancelled may have been thousands of times the arguments.
-    return math.sqrt(eps) * min(max(1.0, *(float(finite_size(x.values).max(initial=0)) for x in inputs)), 100)
+    return math.sqrt(eps) * min(max(1.0, *(largest_finite(x.values) for x in inputs)), 100)
