@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import strategies
+    from ._capabilities.requirements import available
+    from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
+    from ._checks.gradients.walk import GradResult
+    from ._checks.reference.checks import check_autocast, check_devices, check_reference
+    from ._compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._core.errors import InconclusiveCheck
     from ._core.tolerances import Tolerance
-    from ._features.capabilities.requirements import available
-    from ._features.compare.assertions import allclose, assert_close, objects_are_equal, tolerance
-    from ._features.gradients.checks import check_grads, check_jvp, check_vjp
-    from ._features.gradients.walk import GradResult
-    from ._features.reference.checks import check_autocast, check_devices, check_reference
     from .plugin.decorators import (
         requires,
         requires_amp,
@@ -64,11 +64,11 @@ pytest_plugins = ["pytest_mlnumerics.plugin"]
 _HOMES = {
     "_core.errors": ("InconclusiveCheck",),
     "_core.tolerances": ("Tolerance",),
-    "_features.capabilities.requirements": ("available",),
-    "_features.compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
-    "_features.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
-    "_features.gradients.walk": ("GradResult",),
-    "_features.reference.checks": ("check_autocast", "check_devices", "check_reference"),
+    "_capabilities.requirements": ("available",),
+    "_compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
+    "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
+    "_checks.gradients.walk": ("GradResult",),
+    "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }
 

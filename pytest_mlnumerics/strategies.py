@@ -17,11 +17,11 @@ from typing import Any, ParamSpec
 from hypothesis import strategies as st
 
 from . import _backends
+from ._capabilities.requirements import available
 from ._core import dtypes as _dtypes
 from ._core.arguments import check_keywords, check_name, checked_int
-from ._features.capabilities.requirements import available
-from ._features.strategies import drawing, recipe, sizes
-from ._features.strategies.recipe import rebuild
+from ._strategies import drawing, recipe, sizes
+from ._strategies.recipe import rebuild
 
 __all__ = [
     "devices",

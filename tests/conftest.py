@@ -11,8 +11,8 @@ from _pytest.pytester import SysModulesSnapshot
 
 from pytest_mlnumerics import _backends
 from pytest_mlnumerics._backends.protocols import Device
+from pytest_mlnumerics._capabilities import machine
 from pytest_mlnumerics._core.dtypes import as_dtype
-from pytest_mlnumerics._features.capabilities import machine
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
 jax.config.update("jax_disable_most_optimizations", True)  # compiling tiny ops is most of the JAX tests' time

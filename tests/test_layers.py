@@ -8,7 +8,7 @@ import pytest
 import pytest_mlnumerics
 
 PACKAGE = Path(pytest_mlnumerics.__file__).parent
-LAYERS = ["_core", "_backends", "_features", "plugin"]
+LAYERS = ["_core", "_backends", "_checks", "plugin"]
 
 
 def imports(file):

@@ -45,7 +45,7 @@ class Scope:
 
         raise unittest.SkipTest(reason)
 
-    def record(self, check: str, usage: Any) -> None:
+    def record(self, check: str, margin: Any) -> None:
         """Take what one check used of its tolerance. Called only while `recording`."""
 
 

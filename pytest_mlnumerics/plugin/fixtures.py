@@ -63,7 +63,7 @@ def assert_golden() -> Callable[..., None]:
 
 def _assert_golden(tree: Any, name: str | None = None, **closeness: Any) -> None:
     __tracebackhide__ = True
-    from .._features.reference.golden import check_golden, golden_path
+    from .._compare.golden import check_golden, golden_path
 
     running = scope.current
     if not isinstance(running, Running) or running.item is None:

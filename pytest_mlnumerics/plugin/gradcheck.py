@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from .._features.gradients.checks import OPTIONS, check_grads, checked_options
+from .._checks.gradients.checks import OPTIONS, check_grads, checked_options
 from .markers import arguments
 from .running import Running
 

@@ -10,10 +10,10 @@ from typing import Any
 import pytest
 
 from .. import _backends
+from .._capabilities import machine
+from .._capabilities.requirements import Requirement, on_device, requirement
 from .._core.arguments import check_keywords
 from .._core.dtypes import FLOATS, as_dtype
-from .._features.capabilities import machine
-from .._features.capabilities.requirements import Requirement, on_device, requirement
 from .markers import Marks, our_marks
 from .options import as_usage_error, names
 from .running import Running

@@ -45,19 +45,19 @@ def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Pa
             args[position] = f"{_REPORT}="
             early_config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
     # Before any conftest, which may wrap an assertion in a partial or a default argument.
-    _start_usage(early_config, early_config.known_args_namespace)
+    _start_audit(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    _start_usage(config, config.option)
+    _start_audit(config, config.option)
 
 
-def _start_usage(config: pytest.Config, given: Any) -> None:
+def _start_audit(config: pytest.Config, given: Any) -> None:
     audits = given.mlnumerics_audit or given.mlnumerics_audit_fail
-    if (audits or given.mlnumerics_report) and not config.pluginmanager.has_plugin("mlnumerics-usage"):
-        from .usage import UsagePlugin
+    if (audits or given.mlnumerics_report) and not config.pluginmanager.has_plugin("mlnumerics-audit"):
+        from .audit import AuditPlugin
 
-        config.pluginmanager.register(UsagePlugin(config, audits=audits), "mlnumerics-usage")
+        config.pluginmanager.register(AuditPlugin(config, audits=audits), "mlnumerics-audit")
 
 
 def names(values: list[str]) -> list[str]:

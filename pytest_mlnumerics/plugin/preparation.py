@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pytest
 
+from .._capabilities import machine
 from .._core import scope
-from .._features.capabilities import machine
 from . import gradcheck, matrix, requires, switches, tolerances
 from .outcomes import failed_lines
 from .running import Running

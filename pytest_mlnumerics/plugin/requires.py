@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._features.capabilities import machine
-from .._features.capabilities.requirements import Requirement, requirement
+from .._capabilities import machine
+from .._capabilities.requirements import Requirement, requirement
 from .markers import Marks
 
 _NEED_ARGUMENTS = ("dtype", "api")  # so only a test can say what is required of them

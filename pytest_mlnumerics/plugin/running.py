@@ -14,9 +14,9 @@ from .._core import scope
 from .markers import Marks, our_marks
 
 if TYPE_CHECKING:
+    from .._capabilities.requirements import Requirement
     from .._core.dtypes import DType
     from .._core.tolerances import Layer
-    from .._features.capabilities.requirements import Requirement
 
 
 class Shared:
@@ -99,6 +99,6 @@ class Running(scope.Scope):
         self.missing = needed.capabilities[0]
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
-    def record(self, check: str, usage: Any) -> None:
-        plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-usage")
-        plugin.record(check, usage, scope.caller())
+    def record(self, check: str, margin: Any) -> None:
+        plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-audit")
+        plugin.record(check, margin, scope.caller())

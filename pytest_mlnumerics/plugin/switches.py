@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from .. import _backends
+from .._capabilities import machine
+from .._capabilities.requirements import Requirement, autocast_dtype, requirement
 from .._core.dtypes import DType
-from .._features.capabilities import machine
-from .._features.capabilities.requirements import Requirement, autocast_dtype, requirement
 from .markers import Marks, arguments
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
+from .._capabilities.machine import KINDS
 from .._core.arguments import check_name
 from .._core.dtypes import as_dtype
 from .._core.tolerances import Layer, Tolerance
-from .._features.capabilities.machine import KINDS
 from .markers import arguments
 from .options import as_usage_error, uncommented
 

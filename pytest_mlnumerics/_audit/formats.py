@@ -1,0 +1,166 @@
+"""The report as terminal lines, JSON and HTML. docs/audit.md describes the JSON."""
+
+from __future__ import annotations
+
+import html
+import json
+import math
+import string
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .._core.findings import FINDINGS, LOOSE_ERROR, TIGHT_SHARE
+from .sites import Site
+
+VERSION = 1
+_LISTED, _NEAREST = 20, 5
+_MEANINGS = {
+    "failed": "the comparison failed",
+    "vacuous": "all zeros would have passed, or nothing was compared",
+    "loose": f"a {LOOSE_ERROR:.0%} error would have passed",
+    "tight": f"over {TIGHT_SHARE:.0%} of the tolerance was used",
+}
+_BINS = {
+    "0": 0,
+    "to 0.1%": 1e-3,
+    "to 1%": 0.01,
+    "to 10%": 0.1,
+    "to 50%": 0.5,
+    "to 80%": 0.8,
+    "to 100%": 1,
+    "over": math.inf,
+}
+
+
+def as_lines(sites: Iterable[Site], root: Path, *, whole: bool) -> list[str]:
+    rows = _rows(sites, root)
+    lines = [_totals(rows)]
+    for finding in FINDINGS[1:]:
+        found = [row for row in rows if row["counts"][finding]]
+        shown = found if whole else found[:_LISTED]
+        lines += [f"{finding}: {_MEANINGS[finding]}"] * bool(found)
+        lines += [f"  {_where(row)} {finding} in {_describe(row, finding)}; {_advice(row)}" for row in shown]
+        lines += [f"  and {len(found) - len(shown):,} more; -v lists all"] * (shown != found)
+    nearest = [row for row in rows if row["finding"] == "sound" and row["used"] and "." not in row["check"]]
+    lines += ["nearest to failing among the rest:"] * bool(nearest)
+    return lines + [f"  {_where(row)} {_describe(row)}" for row in nearest[: None if whole else _NEAREST]]
+
+
+def as_json(sites: Iterable[Site], root: Path) -> str:
+    return json.dumps({"version": VERSION, "sites": _rows(sites, root)}, indent=1, allow_nan=False) + "\n"
+
+
+def as_html(sites: Iterable[Site], root: Path) -> str:
+    rows = _rows(sites, root)
+    page = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    text = page.substitute(
+        totals=_totals(rows),
+        legend="".join(f'<li><b class="{name}">{name}</b> {text}</li>' for name, text in _MEANINGS.items()),
+        histogram=_histogram(rows),
+        rows="\n".join(map(_table_row, rows)),
+        failures="\n".join(_heat_map(row) for row in rows if row["heat"]) or "<p>None.</p>",
+    )
+    return text.encode("utf-8", "backslashreplace").decode()  # a test id may hold a lone surrogate
+
+
+def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
+    rows = []
+    for site in sorted(sites, key=lambda site: (site.rank, site.file, site.line)):
+        file = Path(site.file)
+        suggestion = None if site.finding == "sound" else site.suggestion()
+        rows.append(
+            {
+                "file": (file.relative_to(root) if file.is_relative_to(root) else file).as_posix(),
+                "line": site.line,
+                "check": site.check,
+                "test": site.test,
+                "finding": site.finding,
+                "calls": site.calls,
+                "counts": {name: getattr(site, name) for name in FINDINGS},
+                "used": site.used if math.isfinite(site.used) else None,
+                "tolerance": site.tolerance,
+                "suggestion": suggestion and dict(zip(("rtol", "atol"), suggestion, strict=True)),
+                "heat": site.heat if site.failed else None,
+            }
+        )
+    return rows
+
+
+def _totals(rows: list[dict[str, Any]]) -> str:
+    calls = sum(row["calls"] for row in rows)
+    counts = ((sum(row["finding"] == name for row in rows), name) for name in (*FINDINGS, "sound"))
+    found = ", ".join(f"{count:,} {name}" for count, name in counts if count) or "no check ran"
+    return f"{calls:,} call{'s' * (calls != 1)} from {len(rows):,} line{'s' * (len(rows) != 1)}: {found}"
+
+
+def _where(row: dict[str, Any]) -> str:
+    return f"{row['file']}:{row['line']}"
+
+
+def _percent(share: float | None) -> str:
+    if share is None or share >= 10:
+        return "infinite" if share is None else f"{share:,.0f}x" if share < 1e9 else f"{share:.0e}x"
+    return f"{share:.0%}" if share >= 0.1 or not share else f"{100 * share:.2g}%" if share >= 1e-4 else "under 0.01%"
+
+
+def _describe(row: dict[str, Any], finding: str | None = None) -> str:
+    calls = f" ({row['counts'][finding]:,} of {row['calls']:,} calls)" if finding and row["calls"] > 1 else ""
+    used = f", used {_percent(row['used'])} of {row['tolerance']}" if row["tolerance"] else ""
+    return f"{row['check']}{calls}{used}"
+
+
+def _advice(row: dict[str, Any]) -> str:
+    if row["suggestion"]:
+        return "try rtol={rtol:g}, atol={atol:g}".format(**row["suggestion"])
+    if row["finding"] in ("sound", "failed"):
+        return ""
+    return "no one tolerance both passes and sees a 10% error" if row["used"] else "give it values to compare"
+
+
+def _histogram(rows: list[dict[str, Any]]) -> str:
+    counts = dict.fromkeys(_BINS, 0)
+    for row in rows:
+        counts[next(label for label, top in _BINS.items() if _sortable(row) <= top)] += 1
+    tallest = max(1, *counts.values())
+    return "".join(
+        f'<div>{count:,}<i style="height:{90 * count / tallest:.0f}px"></i>{label}</div>'
+        for label, count in counts.items()
+    )
+
+
+def _sortable(row: dict[str, Any]) -> float:
+    return 1e300 if row["used"] is None else float(row["used"])
+
+
+def _table_row(row: dict[str, Any]) -> str:
+    finding = row["finding"]
+    cells = [
+        f'<td data-key="{(*FINDINGS, "sound").index(finding)}"><b class="{finding}">{finding}</b></td>',
+        f"<td>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></td>",
+        f"<td>{row['check']}</td>",
+        f'<td data-key="{row["calls"]}">{row["calls"]:,}</td>',
+        f'<td data-key="{_sortable(row)}">{_percent(row["used"])}</td>',
+        f"<td>{html.escape(row['tolerance'])}</td>",
+        f"<td>{_advice(row).removeprefix('try ')}</td>",
+    ]
+    return f"<tr>{''.join(cells)}</tr>"
+
+
+def _heat_map(row: dict[str, Any]) -> str:
+    def colour(ratio: float) -> str:
+        if ratio <= 1:
+            return f"hsl(210 60% {96 - 25 * ratio:.0f}%)"
+        return f"hsl(8 80% {68 - 10 * min(math.log10(ratio), 4):.0f}%)"
+
+    heat = row["heat"]
+    cells = "".join(
+        f'<rect x="{x}" y="{y}" width="1" height="1" fill="{colour(ratio)}"><title>{ratio:.3g}</title></rect>'
+        for y, line in enumerate(heat)
+        for x, ratio in enumerate(line)
+    )
+    columns = len(heat[0])
+    return (
+        f'<figure><svg viewBox="0 0 {columns} {len(heat)}" width="{10 * columns}" height="{10 * len(heat)}">'
+        f"{cells}</svg><figcaption>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></figcaption></figure>"
+    )

@@ -1,0 +1,187 @@
+"""What a derivative rule claims, in either mode, and how far that may be from a finite difference."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, finite_size
+from ..._core.rounding import JITTERS, jitter
+from ..._core.tolerances import Amount, amount_for
+from ..._numerics.differences import Slopes
+from .subject import Subject, flat
+
+
+class WrongDerivative(Exception):
+    """Carries a finding up to where the order and the chain of modes are known."""
+
+    def __init__(self, mode: str, headline: str, *lines: str, miss: float = math.inf) -> None:
+        super().__init__(headline)
+        self.mode, self.headline, self.lines = mode, headline, lines
+        self.miss = miss  # about how far one element of the derivative is off
+
+
+class CannotTell(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The caller's arguments. A tolerance applies to one element of a derivative, never to a sum of them."""
+
+    atol: Amount
+    rtol: Amount
+    eps: float | None
+    rng: np.random.Generator
+
+    def explicit(self, dtype: DType) -> tuple[float | None, float | None]:
+        return amount_for(self.atol, dtype), amount_for(self.rtol, dtype)
+
+
+class Trial(NamedTuple):
+    """One number both ways: the slope of `weights @ outputs` along a direction."""
+
+    claimed: float
+    numeric: float
+    gap: float  # how far either one-sided slope is from `numeric`
+    bound: float  # on the numeric error, if all the outputs' errors add up
+    likely: float  # the same, if they are independent
+
+    @property
+    def miss(self) -> float:
+        return abs(self.claimed - self.numeric) - self.gap if math.isfinite(self.claimed) else math.inf
+
+
+class Claim:
+    """One mode's derivative with respect to one input.
+
+    Reverse mode answers for a cotangent, over the input; forward mode for a direction, over the outputs.
+    """
+
+    def __init__(self, subject: Subject, index: int, mode: str, settings: Settings) -> None:
+        self.subject, self.index, self.mode, self.settings = subject, index, mode, settings
+        self.leaf = subject.program.inputs[index]
+        self._last: tuple[Array, Array] | None = None
+
+    def answer(self, question: Array) -> Array:
+        if self._last is None or self._last[0] is not question:
+            self._last = question, self._ask(question)
+        return self._last[1]
+
+    def along(self, weights: Array, direction: Array) -> float:
+        question, other = self._sides(weights, direction)
+        return dot(other, self.answer(question))
+
+    def trial(self, weights: Array, direction: Array, slopes: Slopes) -> Trial:
+        used = weights != 0
+        size, errors = np.abs(weights[used]), np.abs(weights[used]) * slopes.error[used]
+        bound = float(errors.sum())
+        likely = min(bound, 2 * norm(errors))
+        return Trial(
+            self.along(weights, direction), dot(weights, slopes.value), float(size @ slopes.gap[used]), bound, likely
+        )
+
+    def is_suspicious(self, weights: Array, direction: Array, trial: Trial) -> bool:
+        """Whether the miss is more than rounding on both sides is likely to cause."""
+        question, other = self._sides(weights, direction)
+        return trial.miss > trial.likely and trial.miss > trial.likely + 2 * self._rounding(question) * norm(other)
+
+    def is_refuted(self, weights: Array, direction: Array, trial: Trial) -> bool:
+        """Whether the miss is more than rounding, a formula's constants and the caller's tolerance can cause."""
+        if not trial.miss > trial.likely:
+            return False
+        question, other = self._sides(weights, direction)
+        answer = finite_size(self.answer(question))
+        # A constant in a formula need be no more exact than float32, unless the caller works in float64.
+        each = self._rounding(question) + (2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)) * answer.max()
+        atol, rtol = self.settings.explicit(self.leaf.dtype)
+        if trial.numeric == 0:  # a tail such as `1 + erf(x)` rounds to flat long before its derivative does
+            atol = max(atol or 0, 64 * self._eps if self._eps <= FLOAT32.eps else 4 * self._eps)
+        if self._eps >= FLOAT32.eps:  # in a saturated `1 - p` the rule keeps only the rounding of the 1
+            atol = max(atol or 0, (16 if self._eps < FLOAT16.eps else 2) * self._eps * self._unsaturated_slope)
+            if np.count_nonzero(direction) == 1:  # even if all of it is saturated; in a sum this would add up
+                atol = max(atol, 8 * FLOAT32.eps * self._natural_slope)
+        atol = (atol or 0) + self.subject.hidden.rules.get((self.mode, self.index), 0)
+        allowed = each + atol * np.abs(question).max() + (rtol or 0) * answer
+        if not trial.miss > trial.likely + dot(np.abs(other), allowed):
+            return False
+        return trial.numeric != 0 or not self._is_dust(question, other, trial.claimed)
+
+    def _is_dust(self, question: Array, other: Array, claimed: float) -> bool:
+        """Whether a small claim is the rounding of large terms that cancel, which any change reshuffles."""
+        if not abs(claimed) < math.sqrt(self._eps) * np.abs(question).max() * np.abs(other).sum():
+            return False
+        rng = np.random.default_rng(0)
+        for _ in range(JITTERS):
+            near = [jitter(x, FLOAT64, 8 * self._eps, rng) for x in self.subject.values]
+            if dot(other, self._ask(question * rng.uniform(1, 1.5), near)) / claimed < 0.25:
+                return True
+        return False
+
+    @functools.cached_property
+    def _unsaturated_slope(self) -> float:
+        """The largest claimed, unless the outputs are too small for that."""
+        values, outputs = flat(self.subject.values[self.index]), self.subject.base
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (outputs if self.mode == "rev" else values).size)
+        claimed = self._ask(self.subject.cotangent(signs) if self.mode == "rev" else signs)
+        return min(float(finite_size(claimed).max()), self._natural_slope)
+
+    @property
+    def _natural_slope(self) -> float:
+        """What the sizes of the outputs and the input suggest."""
+        reach = float(finite_size(self.subject.values[self.index]).max())
+        return float(finite_size(self.subject.base).max()) / max(1.0, reach)
+
+    @property
+    def _eps(self) -> float:
+        return max(self.subject.dtype(self.index).eps, float(self.subject.rounding.eps.max()))
+
+    def _rounding(self, question: Array) -> float:
+        """What rounding may do to one element of the answer. More noise than the dtypes explain is a fault."""
+        most = 16 * max(self._eps, self.leaf.dtype.eps, FLOAT32.eps) * float(finite_size(self.answer(question)).max())
+        return min(2 * self.noise(question), most) + 2 * self.subject.dtype(self.index).subnormal
+
+    def noise(self, question: Array) -> float:
+        """The rule's rounding: it is linear, so scaling the question should only scale the answer."""
+        return self._nonlinearity(question, 0.75)
+
+    def rounds_coarsely(self, weights: Array, direction: Array, miss: float) -> bool:
+        """Whether rounding explains `miss`. Scaling by 2 is exact in any dtype, but not for a wrong formula."""
+        question, other = self._sides(weights, direction)
+        noise = self.noise(question)
+        return miss < 8 * noise * norm(other) and self._nonlinearity(question, 2) < noise / 16
+
+    def _nonlinearity(self, question: Array, factor: float) -> float:
+        return float(finite_size(self._ask(question * factor) / factor - self.answer(question)).max())
+
+    def _sides(self, weights: Array, direction: Array) -> tuple[Array, Array]:
+        return (weights, direction) if self.mode == "rev" else (direction, weights)
+
+    def _ask(self, question: Array, values: Sequence[Array] | None = None) -> Array:
+        if self.mode == "rev":
+            return self.subject.pull(question, values)[self.index]
+        # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
+        scale = 2.0 ** math.frexp(float(np.abs(question).max()))[1]
+        return self.subject.push(self.index, question / scale, values) * scale
+
+
+def dot(weights: Array, values: Array) -> float:
+    """A value with no weight does not count, even if it is NaN."""
+    total = float(np.einsum("i,i", weights, values))
+    return total if math.isfinite(total) else float((weights * values)[weights != 0].sum())
+
+
+def norm(values: Array) -> float:
+    largest = float(np.abs(values).max(initial=0))
+    return largest * math.sqrt(dot(values / largest, values / largest)) if 0 < largest < math.inf else largest
+
+
+def one_hot(size: int, position: int, value: float = 1.0) -> Array:
+    vector = np.zeros(size)
+    vector[position] = value
+    return vector

@@ -1,0 +1,143 @@
+"""`assert_close`, `allclose`, `objects_are_equal` and `tolerance`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from .._core import scope
+from .._core.dtypes import as_dtype
+from .._core.errors import StructureMismatch, UncheckedResultWarning
+from .._core.tolerances import Amount, Tolerance
+from .._core.trees import ITEM, Path
+from .._core.under_hypothesis import relax_deadline
+from .engine import Comparison, Options, compare, make_options
+from .report import headline, report
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: Amount = None,
+    atol: Amount = None,
+    ulps: Amount = None,
+    outliers: float = 0,
+    preset: str | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+    check_device: bool = False,
+    err_msg: str = "",
+) -> None:
+    """Assert that two arrays, or trees of arrays, agree up to rounding.
+
+        assert_close(fused(x), plain(x))
+
+    An element passes when `|actual - expected| <= atol + rtol * |expected|`. By default `rtol` follows the
+    dtype and `atol` the typical magnitude of each expected array. Both take a number or a `{dtype: number}`
+    mapping, and `ulps` replaces both. `outliers` is a count (int) or a share (float) that may miss.
+    """
+    __tracebackhide__ = True
+    options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
+    comparison = run_comparison("assert_close", actual, expected, options)
+    if comparison.mismatches:
+        raise AssertionError(report(comparison, err_msg))
+
+
+class Closeness:
+    """The result of `allclose`: true or false, and `str()` gives the report."""
+
+    __slots__ = ("_report", "_summary", "_unchecked_at")
+
+    def __init__(self, comparison: Comparison, err_msg: str) -> None:
+        frame = scope.caller()
+        self._unchecked_at: tuple[str, int] | None = frame.f_code.co_filename, frame.f_lineno
+        # Written now, since the arrays may have changed by the time that someone reads it.
+        self._report = report(comparison, err_msg) if comparison.mismatches else ""
+        self._summary = headline(comparison.mismatches[0]) if comparison.mismatches else "all close"
+
+    def __bool__(self) -> bool:
+        self._unchecked_at = None
+        if self._report:
+            frame = scope.caller()
+            scope.current.last_rejection = ((frame.f_code.co_filename, frame.f_lineno), repr(self), self._report)
+        return not self._report
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == (bool(other) if isinstance(other, Closeness) else other)
+
+    def __str__(self) -> str:
+        self._unchecked_at = None
+        return self._report or self._summary
+
+    def __repr__(self) -> str:
+        self._unchecked_at = None
+        return f"<allclose: {self._summary[:150]}>"
+
+    def __del__(self) -> None:
+        if where := getattr(self, "_unchecked_at", None):
+            message = f"the result of allclose at {where[0]}:{where[1]} was never used; is `assert` missing?"
+            warnings.warn_explicit(message, UncheckedResultWarning, *where)
+
+
+def allclose(
+    actual: Any,
+    expected: Any,
+    rtol: Amount = None,
+    atol: Amount = None,
+    *,
+    ulps: Amount = None,
+    outliers: float = 0,
+    preset: str | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = False,
+    check_device: bool = False,
+    err_msg: str = "",
+) -> Closeness:
+    """`assert_close` as a truth value, which lets dtypes differ. Under pytest a failure shows the same report.
+
+    assert allclose(fused(x), plain(x))
+    """
+    options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
+    return Closeness(run_comparison("allclose", actual, expected, options), err_msg)
+
+
+def objects_are_equal(
+    a: Any,
+    b: Any,
+    raise_exception: bool = False,
+    dict_key: Any = None,
+    rtol: Amount = None,
+    atol: Amount = None,
+    *,
+    equal_nan: bool = False,
+) -> bool:
+    """Whether two nested objects have the same types, keys, shapes, dtypes, devices and values.
+
+        assert objects_are_equal(restored.state_dict(), saved.state_dict(), raise_exception=True)
+
+    Floating arrays are compared by tolerance, with `b` as the expected side, and all else by `==`.
+    """
+    __tracebackhide__ = True
+    options = make_options(rtol, atol, equal_nan=equal_nan, check_device=True)
+    options.strict = True
+    root: Path = None if dict_key is None else (None, ITEM, dict_key)
+    comparison = run_comparison("objects_are_equal", a, b, options, root)
+    if comparison.mismatches and raise_exception:
+        structural = any(mismatch.structural for mismatch in comparison.mismatches)
+        raise (StructureMismatch if structural else AssertionError)(report(comparison))
+    return not comparison.mismatches
+
+
+def tolerance(dtype: Any, preset: str | None = None) -> Tolerance:
+    """The tolerance that `assert_close` would use for `dtype` on the CPU, in the running test."""
+    return make_options(preset=preset).tolerance(as_dtype(dtype), "cpu")
+
+
+def run_comparison(check: str, actual: Any, expected: Any, options: Options, root: Path = None) -> Comparison:
+    relax_deadline()
+    comparison = compare(actual, expected, options, root)
+    if options.margin is not None:
+        options.margin.failed = bool(comparison.mismatches)
+        scope.current.record(check, options.margin)
+    return comparison

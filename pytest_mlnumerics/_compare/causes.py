@@ -1,0 +1,102 @@
+"""Guesses why two arrays differ. A guess is offered only when it accounts for the errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._backends.protocols import View
+from .._core.blocks import sample_positions
+from .._core.dtypes import Array, as_dtype, widen
+from .._core.tolerances import default_rtol
+from .engine import ArrayMismatch
+from .misses import matrix_shape
+from .scale import largest_magnitude
+
+_LOWER = {"float32": "float32", "float16": "float16 or TF32", "bfloat16": "bfloat16"}
+
+
+def likely_cause(found: ArrayMismatch) -> str | None:
+    size = math.prod(found.expected.shape)
+    positions = np.union1d(sample_positions(size), [miss.position for miss in found.misses.worst])
+    actual, expected = _take(found.actual, positions), _take(found.expected, positions)
+    looks_zero = not actual.any() and not any(found.misses.nans + found.misses.infinities)
+    if looks_zero and (found.actual.dtype.inexact or size > 1) and not largest_magnitude(found.actual):
+        return "actual is all zeros"
+    if region := _region(found):
+        return region
+    usable = np.isfinite(actual) & np.isfinite(expected)
+    if found.misses.non_finite or np.unique(expected[usable]).size < 3:
+        return None  # too little variety to tell one pattern from another
+    positions, actual, expected = positions[usable], actual[usable], expected[usable]
+    fits = [
+        text
+        for text, predicted in _predictions(found, positions, actual, expected)
+        if _explains(found, actual, expected, predicted)
+    ]
+    return ", or ".join(fits) or _rounding(found, actual, expected)
+
+
+def _take(view: View, positions: Array) -> Array:
+    return widen(view.storage.host(view.storage.take(view.data, positions)))
+
+
+def _explains(found: ArrayMismatch, actual: Array, expected: Array, predicted: Array) -> bool:
+    known = np.isfinite(predicted)
+    if np.unique(predicted[known]).size < 3:
+        return False
+    left_over, error = np.abs(actual - predicted)[known], np.abs(actual - expected)[known]
+    magnitude = np.abs(predicted[known])
+    rounding = default_rtol(found.rule.dtype) * (magnitude + np.median(magnitude))
+    return bool((left_over <= rounding).all() and left_over.sum() < 0.2 * error.sum())
+
+
+def _predictions(found: ArrayMismatch, positions: Array, actual: Array, expected: Array) -> Iterator[tuple[str, Array]]:
+    nonzero = expected != 0
+    factor = float(np.median((actual[nonzero] / expected[nonzero]).real))
+    if abs(factor + 1) <= default_rtol(found.rule.dtype):
+        yield "the sign is flipped", -expected
+    else:
+        yield f"actual is expected times a constant factor of {factor:.6g}", factor * expected
+    offset = float(np.median((actual - expected).real))
+    yield f"actual is expected plus a constant offset of {offset:.6g}", expected + offset
+    if expected.dtype.kind == "c":
+        yield "actual is the complex conjugate", expected.conj()
+    shape = found.expected.shape
+    index = list(np.unravel_index(positions, shape))
+    if len(shape) >= 2 and shape[-1] == shape[-2]:
+        swapped = np.ravel_multi_index((*index[:-2], index[-1], index[-2]), shape)
+        yield "the last two axes are transposed", _take(found.expected, swapped)
+    for axis, side in enumerate(shape):
+        for shift in (1, -1) if side > 2 else ():
+            source = index[axis] - shift
+            moved = np.ravel_multi_index((*index[:axis], source, *index[axis + 1 :]), shape, mode="wrap")
+            predicted = np.where((source >= 0) & (source < side), _take(found.expected, moved), np.nan)
+            yield f"actual is shifted by one ({shift:+}) along axis {axis}", predicted
+
+
+def _region(found: ArrayMismatch) -> str | None:
+    rows, columns = matrix_shape(found.expected.shape)
+    first_row, first_column = found.misses.first
+    tails = [("row", rows - first_row, rows, columns), ("column", columns - first_column, columns, rows)]
+    for name, tail, side, breadth in tails:
+        if 2 * tail <= side and found.misses.count >= max(2, 0.75 * tail * breadth):
+            name = name if len(found.expected.shape) > 1 else "element"
+            which = f"{name} is" if tail == 1 else f"{tail:,} {name}s are"
+            return f"only the last {which} wrong, as when a loop or a block misses its tail"
+    return None
+
+
+def _rounding(found: ArrayMismatch, actual: Array, expected: Array) -> str | None:
+    if not found.rule.dtype.inexact or actual.size < 16 or 5 * found.misses.count < found.misses.finite:
+        return None
+    error = (actual - expected) / (np.abs(expected) + np.median(np.abs(expected[expected != 0])))
+    typical, largest = float(np.median(np.abs(error))), float(np.abs(error).max())
+    unbiased = abs(np.mean(error * np.sign(expected.real))) < 0.5 * np.abs(error).mean()
+    for name, label in _LOWER.items():
+        eps = as_dtype(name).eps
+        if unbiased and eps > found.rule.dtype.eps and eps / 24 < typical < eps / 3 and largest < 4 * eps:
+            return f"the error is the size of {label} rounding; some step may run in that lower precision"
+    return None

@@ -1,0 +1,74 @@
+"""How checks and strategies behave inside a Hypothesis example. All use of its private parts is here."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from . import scope
+from .errors import InconclusiveCheck
+
+
+def _build_context() -> Any:
+    control = sys.modules.get("hypothesis.control")
+    return control.current_build_context() if control and control.currently_in_test_context() else None
+
+
+def in_example() -> bool:
+    return _build_context() is not None
+
+
+def relax_deadline() -> None:
+    """Switch off the running test's deadline, unless the user set it: JIT compilation would trip it."""
+    context = _build_context()
+    if context is None or getattr(context, "mlnumerics_relaxed", False):
+        return
+    context.mlnumerics_relaxed = True
+    settings = sys.modules["hypothesis"].settings
+    # A deadline that was inherited is this very object, and one that was asked for never is.
+    default = settings.get_profile("default").deadline
+    # Settings are shared between tests, so replace them on the objects that run this one.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in ("execute_once", "test_function") and "hypothesis" in frame.f_code.co_filename:
+            runner: Any = frame.f_locals.get("self")
+            if default is not None and runner.settings.deadline is default:
+                runner.settings = settings(runner.settings, deadline=None)
+        frame = frame.f_back
+
+
+def print_as(value: object, code: Callable[[], str]) -> None:
+    """Have a failing example show `value` as `code()`."""
+    from hypothesis.vendor.pretty import IDKey
+
+    printers = _build_context().known_object_printers
+    printers[IDKey(value)] = _Printers([lambda _value, printer, _cycle: printer.text(code())])
+
+
+class _Printers(list[Any]):
+    """Hypothesis adds a printer for each strategy that a value passes through, and uses none if they differ."""
+
+    def append(self, printer: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def counted_example() -> Iterator[None]:
+    """Around a check that may be inconclusive. Under `@given` that discards the example, and is counted."""
+    __tracebackhide__ = True
+    relax_deadline()
+    running, context = scope.current, _build_context()
+    if context is None or not running.tallies_examples:
+        yield
+        return
+    if running.last_example is not context:
+        running.last_example = context
+        running.examples += 1
+    try:
+        yield
+    except InconclusiveCheck as error:
+        running.inconclusive[running.examples] = str(error)
+        sys.modules["hypothesis"].reject()

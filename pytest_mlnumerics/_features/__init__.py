@@ -1,1 +1,0 @@
-"""The checks themselves. They use the backends and the core, never pytest."""
