@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from . import strategies
     from ._capabilities.requirements import available
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
-    from ._checks.gradients.walk import GradResult
+    from ._checks.gradients.orders import GradResult
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
+    from ._checks.reference.result import ReferenceResult
     from ._compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._core.errors import InconclusiveCheck
     from ._core.tolerances import Tolerance
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GradResult",
     "InconclusiveCheck",
+    "ReferenceResult",
     "Tolerance",
     "allclose",
     "assert_close",
@@ -67,7 +69,8 @@ _HOMES = {
     "_capabilities.requirements": ("available",),
     "_compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
     "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
-    "_checks.gradients.walk": ("GradResult",),
+    "_checks.gradients.orders": ("GradResult",),
+    "_checks.reference.result": ("ReferenceResult",),
     "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }

@@ -13,7 +13,7 @@ import numpy as np
 from .._core.arguments import check_name
 from .._core.trees import Node, Walker
 from .numpy.arrays import ARRAYS
-from .protocols import Arrays, Autodiff, Runtime
+from .protocols import Arrays, Autodiff, Module, Runtime
 
 FRAMEWORKS = ("torch", "jax", "numpy")
 NUMPY: Arrays = ARRAYS
@@ -76,4 +76,20 @@ def _open(value: Any) -> Node | None:
     return next((node for name in loaded() if (node := arrays(name).open(value))), None)
 
 
-trees = Walker(lambda value: owner(value) is not None, _open)
+def module(value: Any) -> tuple[str, Module] | None:
+    """The framework of a module or of one of its methods, and its arrays."""
+    return next(((name, autodiff(name).module(value)) for name in loaded() if autodiff(name).is_module(value)), None)
+
+
+def is_module(value: Any) -> bool:
+    return any(autodiff(name).is_module(value) for name in loaded())
+
+
+def _is_state(value: Any) -> bool:
+    return any(autodiff(name).is_state(value) for name in loaded())
+
+
+trees = Walker(lambda value: owner(value) is not None, _open, objects=True)
+# A function's arguments, in which a module is one leaf; and its outputs, in which running statistics are.
+argument_trees = Walker(lambda value: owner(value) is not None or is_module(value), _open)
+output_trees = Walker(lambda value: owner(value) is not None or _is_state(value), _open, objects=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._core.dtypes import Array, DType
 from .._core.layouts import Layout
@@ -15,6 +16,8 @@ from .._core.trees import Node
 
 # A function from a flat list of a framework's arrays to another.
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+# From one cotangent for each output to one gradient for each input, or None where no path leads to it.
+Pullback: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 
 class Storage(Protocol):
@@ -29,8 +32,8 @@ class Storage(Protocol):
     def take(self, data: Any, positions: Array | None = None) -> Any:
         """The elements at these row-major positions, or else the usual sample, where they lie."""
 
-    def distinct_median(self, parts: Sequence[Any]) -> float:
-        """The lower median of the distinct values in some flat arrays, or 0 if they are empty."""
+    def sort(self, parts: Sequence[Any]) -> Any:
+        """Some flat arrays as one, in ascending order."""
 
     def excess(self, actual: Any, expected: Any, rtol: float, equal_nan: bool) -> float:
         """The largest `|actual - expected| - rtol * |expected|`, rounded as the data's dtype rounds.
@@ -87,6 +90,18 @@ class Arrays(ABC):
     def literal(self, values: str, dtype: DType, device: str) -> str:
         """Code that builds an array from the nested list `values`."""
 
+    def adopt(self, values: Array, device: str | None, layout: Layout | None = None, placement: Any = None) -> Any:
+        """As `from_numpy`, for `values` that nothing else holds. No `device` means the framework's default."""
+        return self.from_numpy(values, device or "cpu", layout)
+
+    def placement(self, array: Any) -> Any:
+        """How `array` is spread over devices, if its device's name does not say it all."""
+        return None
+
+    def replicas(self, arrays: Sequence[Any]) -> list[Any]:
+        """Copies that a function cannot tell from `arrays`: those that share memory still do."""
+        return [copy.deepcopy(array) for array in arrays]
+
     def from_number(self, value: complex) -> Any:
         """An array that promotes as a Python number does."""
         return value
@@ -109,14 +124,15 @@ class Autodiff(ABC):
 
     differentiates_numbers = False
     nests_forward_mode = True
+    records_connections = False  # whether a pullback gives None for an input that no path leads to
 
     @abstractmethod
-    def vjp(self, function: Flat, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        """One gradient for each input, in the framework's own convention for complex numbers."""
+    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        """The outputs, and their pullback in the framework's own convention for complex numbers."""
 
     @abstractmethod
-    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        """One tangent for each output."""
+    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The outputs, and one tangent for each."""
 
     @abstractmethod
     def lacks_mode(self, error: Exception) -> bool:
@@ -130,6 +146,10 @@ class Autodiff(ABC):
         """What stands for the derivative of a leaf that has none."""
         return None
 
+    def zeros_like(self, array: Any) -> Any:
+        """What stands for a gradient that no path leads to."""
+        raise NotImplementedError("this framework's pullbacks give zeros themselves")
+
     def tracked(self, array: Any) -> Any:
         """`array`, ready to be differentiated."""
         return array
@@ -141,29 +161,71 @@ class Autodiff(ABC):
     def asks_for_gradient(self, array: Any) -> bool:
         return False
 
+    def is_parameter(self, array: Any) -> bool:
+        """Whether `array` asks for its gradient by its type, which says nothing of the other arguments."""
+        return False
+
     def is_differentiable(self, output: Any) -> bool:
         return True
 
-    def module_state(self, value: Any) -> dict[str, Slot] | None:
-        """The parameters and buffers of a stateful module, or None for anything else."""
+    def sources(self, outputs: Sequence[Any], candidates: Sequence[Any]) -> list[bool]:
+        """For each of `candidates`, whether the record of how `outputs` were computed leads back to it."""
+        return [False] * len(candidates)
+
+    def misses_tracking(self, error: Exception) -> bool:
+        """Whether `error` is about an array that should, or should not, have been ready to be differentiated."""
+        return False
+
+    def is_module(self, value: Any) -> bool:
+        """Whether `value` is a module, or a method of one."""
+        return False
+
+    def module(self, value: Any) -> Module:
+        raise NotImplementedError("this framework has no modules")
+
+    def is_state(self, value: Any) -> bool:
+        """Whether `value` holds running statistics, which a function returns but does not differentiate."""
+        return False
+
+    def generator_copy(self, value: Any) -> Any:
+        """A copy of one of this framework's random generators, or None for anything else."""
         return None
 
-    def randomness(self, devices: Sequence[str]) -> Callable[[], None]:
-        """Note the global random state, and return a function that goes back to it."""
-        return lambda: None
+    def randomness(self, devices: Sequence[str]) -> Randomness:
+        """Note the global random state."""
+        return Randomness(lambda: None, lambda: False)
 
     def enabled(self) -> AbstractContextManager[Any]:
         """A context in which differentiation is on."""
         return contextlib.nullcontext()
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A module's parameter or buffer, and how to swap it."""
+class Randomness(NamedTuple):
+    rewind: Callable[[], None]
+    has_moved: Callable[[], bool]
+
+
+class Slot(NamedTuple):
+    """A module's parameter or buffer."""
 
     value: Any
+    is_parameter: bool
     trainable: bool
-    assign: Callable[[Any], None]
+
+
+class Module(ABC):
+    """An object that holds arrays by name, and can run with others in their place."""
+
+    value: Any
+    slots: Mapping[str, Slot]
+
+    @abstractmethod
+    def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
+        """The module with `arrays`, and a function that reads them after a call. It may be `value`, changed."""
+
+    def restore(self) -> None:
+        """Undo what a call did that Python's own containers do not show."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,15 @@ class Rule:
     equal_nan: bool = False
 
     @classmethod
-    def of(cls, expected: View, dtype: DType, tolerance: Tolerance, equal_nan: bool = False) -> Rule:
+    def of(
+        cls, expected: View, dtype: DType, tolerance: Tolerance, equal_nan: bool = False, *, measured: bool = False
+    ) -> Rule:
+        """A check that has `measured` its rounding needs no guess at dust, and so has no absolute allowance."""
         if tolerance.atol is not None or tolerance.ulps is not None:
             return cls(dtype, tolerance, tolerance.atol or 0.0, None, equal_nan)
-        scale = typical_magnitude(expected)
+        scale = typical_magnitude(expected, of_constants=not measured)
         atol = scaled_atol(dtype, tolerance.rtol, scale, 0.0)
-        if 0 < atol < DUST_CAP:
+        if 0 < atol < DUST_CAP and not measured:
             atol = scaled_atol(dtype, tolerance.rtol, scale, largest_magnitude(expected))
         if expected.framework == PYTHON and atol == dtype.subnormal:
             atol = min(atol, scale / 2)  # a number that is written out never means zero
@@ -52,6 +55,14 @@ class Rule:
         allowed *= self.tolerance.rtol
         allowed += self.atol
         return allowed
+
+    def unit(self, expected: Array) -> Array | float:
+        """The size of one unit of `allowed`."""
+        if self.tolerance.ulps is None:
+            return 1.0
+        return np.maximum(
+            np.ldexp(self.dtype.eps / 2, np.frexp(np.abs(expected))[1]) * (expected != 0), self.dtype.subnormal
+        )
 
     def error(self, actual: Array, expected: Array) -> Array:
         """In the unit of `allowed`."""
@@ -76,7 +87,7 @@ def compared_blocks(actual: View, expected: View, rule: Rule, extra: Array | Non
         left, right = (_numbers(view.storage.host(view.data[index or None])) for view in (actual, expected))
         error, allowed, finite = rule.error(left, right), rule.allowed(widen(right)), None
         if extra is not None:
-            allowed += extra[index]
+            allowed += extra[index] / rule.unit(widen(right))
         if not math.isfinite(error.max()):
             finite = np.isfinite(left) & np.isfinite(right)
             same = left == right

@@ -49,6 +49,16 @@ class Options:
             found = self.resolved[dtype, device] = resolve(dtype, kind, layers)
         return found
 
+    def outliers_among(self, count: int) -> int:
+        """How many of `count` finite elements may miss. It is always under half."""
+        share = self.outliers if isinstance(self.outliers, int) else self.outliers * count
+        return max(0, min(math.floor(share * (1 + 1e-12)), (count - 1) // 2))
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the call itself set a tolerance."""
+        return any(amount is not None for amount in (self.layer.rtol, self.layer.atol, self.layer.ulps))
+
 
 def make_options(
     rtol: Amount = None,
@@ -116,20 +126,22 @@ def compare(actual: Any, expected: Any, options: Options, root: Path = None) -> 
     return Comparison(leaves, tuple(mismatches))
 
 
-def compare_values(
-    actual: View, expected: View, dtype: DType, options: Options, extra: Array | None = None
-) -> ArrayMismatch | None:
-    """Judge two arrays of one shape. `extra` adds to what each element is allowed."""
+def _compare_values(actual: View, expected: View, dtype: DType, options: Options) -> ArrayMismatch | None:
     if 0 in expected.shape:
         return None
     exact = options.strict and not dtype.inexact
     tolerance = _EXACT if exact else options.tolerance(dtype, actual.device)
     if options.margin is None and _screen(actual, expected, dtype, tolerance, options.equal_nan):
         return None
-    rule = Rule.of(expected, dtype, tolerance, options.equal_nan)
+    return apply_rule(actual, expected, Rule.of(expected, dtype, tolerance, options.equal_nan), options)
+
+
+def apply_rule(
+    actual: View, expected: View, rule: Rule, options: Options, extra: Array | None = None
+) -> ArrayMismatch | None:
+    """Judge two arrays of one shape. `extra` adds to what each element is allowed."""
     misses = find_misses(actual, expected, rule, extra)
-    share = options.outliers if isinstance(options.outliers, int) else options.outliers * misses.finite
-    outliers = max(0, min(math.floor(share * (1 + 1e-12)), (misses.finite - 1) // 2))
+    outliers = options.outliers_among(misses.finite)
     passed = not misses.non_finite and misses.count <= outliers
     if options.margin is not None:
         options.margin.add(compared_blocks(actual, expected, rule, extra), rule, expected.shape, passed)
@@ -188,7 +200,7 @@ def _compare_leaves(path: Path, left: Any, right: Any, options: Options) -> Mism
         differing = masks[0] ^ masks[1]
         if differing.any():
             return Mismatch(path, f"masks differ in {differing.sum():,} of {differing.size:,} elements")
-    found = compare_values(actual, expected, dtype, options)
+    found = _compare_values(actual, expected, dtype, options)
     return None if found is None else Mismatch(path, arrays=found)
 
 

@@ -1,5 +1,6 @@
 """The typical and the largest magnitude of an expected array, from which its default `atol` comes.
 
+A mask's fill sets neither. It is known by its shape: a tight cluster, of either sign, far above all other values.
 Both are found where the data lie, with only those operators that NumPy and torch share.
 """
 
@@ -11,32 +12,85 @@ from typing import Any
 
 from .._backends.protocols import View
 from .._core.blocks import SAMPLE, blocks
+from .._core.dtypes import FLOAT32
+from .._core.tolerances import DUST_CAP
 
-FILL = -9000.0  # masks fill with -1e4 or lower, and sometimes add that to a logit
-_ENOUGH = 32
+_GAP = 32  # between a fill and the largest other value. Logits up to 300 are that far from the smallest usual fill, 1e4
+_COARSEST_STEP = 1 / 64  # two steps of bfloat16, by which rounding may spread a fill
+_ENOUGH = 32  # live values in a sample, for a median within a factor of 2
 
 
-def typical_magnitude(view: View) -> float:
-    """The lower median of the distinct live magnitudes, or 0 if nothing is live."""
+def typical_magnitude(view: View, *, of_constants: bool = True) -> float:
+    """The lower median of the distinct live magnitudes, or 0 if nothing is live.
+
+    A lone cluster beside zeros may be a mask or a one-hot code. With `of_constants`, a small one is live.
+    """
     storage = view.storage
-    live = _live(storage.computable(storage.take(view.data)), FILL)
-    if len(live) >= (_ENOUGH if math.prod(view.shape) > SAMPLE else 1):
-        return storage.distinct_median([live])
-    # Share the sample out by count, so that a few crowded blocks weigh what they should.
-    floor = _floor(view)
-    stride = max(1, sum(map(len, _all_live(view, floor))) // SAMPLE)
-    # `+ 0` copies, so that the blocks can be freed.
-    return storage.distinct_median([part[::stride] + 0 for part in _all_live(view, floor)])
+    sizes = storage.sort([_nonzero(storage.computable(storage.take(view.data)))])
+    # The sample may have missed a few live values among very many zeros, and then among very many fills.
+    for _ in range(2 if math.prod(view.shape) > SAMPLE else 0):
+        live = _without_fills(sizes, least=2)
+        if len(live) >= _ENOUGH and not _is_tight(live, 0.0):
+            break
+        fills = live if len(live) >= _ENOUGH else sizes[len(live) :]
+        limit = float(fills[0]) / _GAP if len(fills) else math.inf
+        sizes = storage.sort([_gathered(view, limit), sizes[sizes >= limit]])
+    live = _without_fills(sizes, least=2)
+    if not len(live):
+        return 0.0
+    if _is_tight(live, 0.0) and not (of_constants and _leaves_dust(float(live[-1]))) and _has_zeros(view):
+        return 0.0
+    before_last = live[:-1][live[:-1] != live[1:]]
+    return float(before_last[len(before_last) // 2] if len(before_last) else live[0])
 
 
 def largest_magnitude(view: View) -> float:
     """Over the whole array, since a sample would miss the diagonal of a large identity matrix."""
-    return max((float(part.max()) for part in _all_live(view, _floor(view)) if len(part)), default=0.0)
+    storage = view.storage
+    tops = [part[part.argmax() :][:1] + 0 for part in _all_nonzero(view, math.inf) if len(part)]
+    if not tops:
+        return 0.0
+    sizes = storage.sort([_nonzero(storage.computable(storage.take(view.data))), *tops])
+    live, top = _without_fills(sizes, least=1), float(sizes[-1])
+    # Ones beside the dust of their own rounding are no fill.
+    if len(live) == len(sizes) or (float(live[-1]) <= DUST_CAP and _leaves_dust(top)):
+        return top
+    return max(float(part.max()) for part in _all_nonzero(view, float(sizes[len(live)]) / 2) if len(part))
 
 
-def _floor(view: View) -> float:
-    """Values at or below this are a mask's fill, unless nothing else is finite."""
-    return FILL if any(((abs(part) < math.inf) & _above(part, FILL)).any() for part in _parts(view)) else -math.inf
+def _without_fills(sizes: Any, least: int) -> Any:
+    """Sorted magnitudes, less each cluster of at least `least` at their top."""
+    while len(sizes):
+        rest = sizes[sizes < float(sizes[-1]) / _GAP]
+        cluster = sizes[len(rest) :]
+        if not len(rest) or len(cluster) < least:
+            break
+        if float(cluster[0]) < _GAP * float(rest[-1]) or not _is_tight(cluster, float(rest[-1])):
+            break
+        sizes = rest
+    return sizes
+
+
+def _is_tight(cluster: Any, added: float) -> bool:
+    """Whether these are one value, or that and its double where two masks overlap, plus logits up to `added`."""
+    top = float(cluster[-1])
+    spread = 4 * added + top * _COARSEST_STEP
+    return bool(((cluster >= top - spread) | (abs(cluster - top / 2) <= spread)).all())
+
+
+def _leaves_dust(size: float) -> bool:
+    """Whether float32 arithmetic on values of this size could leave only dust where they cancel."""
+    return size * FLOAT32.eps * _COARSEST_STEP <= DUST_CAP
+
+
+def _gathered(view: View, below: float) -> Any:
+    """A sample of the nonzero magnitudes under `below`, shared out by count so that crowded blocks weigh more."""
+    stride = max(1, sum(map(len, _all_nonzero(view, below))) // SAMPLE)
+    return view.storage.sort([part[::stride] + 0 for part in _all_nonzero(view, below)])  # `+ 0` frees the block
+
+
+def _has_zeros(view: View) -> bool:
+    return any((part == 0).any() for part in _parts(view))
 
 
 def _parts(view: View) -> Iterator[Any]:
@@ -44,15 +98,10 @@ def _parts(view: View) -> Iterator[Any]:
         yield view.storage.computable(view.data[(*index, ...)]).ravel()
 
 
-def _all_live(view: View, floor: float) -> Iterator[Any]:
-    return (_live(part, floor) for part in _parts(view))
+def _all_nonzero(view: View, below: float) -> Iterator[Any]:
+    return (_nonzero(part, below) for part in _parts(view))
 
 
-def _above(values: Any, floor: float) -> Any:
-    is_real = values.real.dtype == values.dtype
-    return values > floor if is_real else (values.real > floor) | (values.imag != 0)
-
-
-def _live(values: Any, floor: float) -> Any:
+def _nonzero(values: Any, below: float = math.inf) -> Any:
     magnitudes = abs(values)
-    return magnitudes[_above(values, floor) & (magnitudes > 0) & (magnitudes < math.inf)]
+    return magnitudes[(magnitudes > 0) & (magnitudes < below)]

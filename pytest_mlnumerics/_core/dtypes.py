@@ -71,8 +71,12 @@ class DType:
         """Wide `values`, moved to the nearest that this dtype holds."""
         if self.eps <= FLOAT64.eps:
             return values
+        return self.store(values).astype(values.dtype)
+
+    def store(self, values: Array) -> Array:
+        """`values` in this dtype. They are not copied if they have it already."""
         with np.errstate(all="ignore"):
-            return values.astype(self.numpy).astype(values.dtype)
+            return np.asarray(values).astype(self.numpy, copy=False)
 
 
 def as_dtype(spelling: Any) -> DType:

@@ -29,6 +29,7 @@ class Scope:
         self.last_example: object = None
         self.examples = 0
         self.inconclusive: dict[int, str] = {}
+        self.left_out: dict[str, int] = {}  # how many checks went without each thing
         # The last false `allclose`: where it was tested, its repr and its report.
         self.last_rejection: tuple[tuple[str, int], str, str] | None = None
 
@@ -44,6 +45,11 @@ class Scope:
         import unittest
 
         raise unittest.SkipTest(reason)
+
+    def show_progress(self, text: str) -> None:
+        """Show `text` in place of the last one, on a terminal alone. Empty text clears it."""
+        if sys.stderr.isatty():
+            print(f"{text}\x1b[K\x1b[{len(text)}D" if text else "\x1b[K", end="", file=sys.stderr, flush=True)
 
     def record(self, check: str, margin: Any) -> None:
         """Take what one check used of its tolerance. Called only while `recording`."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +14,8 @@ Path: TypeAlias = "tuple[Path, str, Any] | None"
 ITEM, ATTRIBUTE = "[{!r}]", ".{}"
 _SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _DEEPEST = 100_000
+_OBJECT = "object"
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
 class Node(NamedTuple):
@@ -51,9 +55,13 @@ def type_name(value: Any) -> str:
 class Walker:
     """Walks trees. The backends say what is an array, and open the nodes that their frameworks register."""
 
-    def __init__(self, is_array: Callable[[Any], bool], registered: Callable[[Any], Node | None]) -> None:
+    def __init__(
+        self, is_array: Callable[[Any], bool], registered: Callable[[Any], Node | None], *, objects: bool = False
+    ) -> None:
+        """With `objects`, an instance that has only attributes and no `==` is a node too."""
         self._is_array = is_array
         self._registered = registered
+        self._objects = objects
 
     def open(self, value: Any) -> Node | None:
         """The top level of `value`, or None for a leaf."""
@@ -74,7 +82,7 @@ class Walker:
             return self._mapping(value)
         if isinstance(value, Sequence):
             return Node("sequence", dict(enumerate(value)), kind)
-        return self._registered(value)
+        return self._registered(value) or (_plain_object(value) if self._objects else None)
 
     def pairs(self, actual: Any, expected: Any, *, strict: bool, path: Path = None) -> Iterator[Pair]:
         """Walk two trees in step. A node that faces a leaf is handed over as a leaf."""
@@ -90,6 +98,8 @@ class Walker:
                 yield Pair(path, actual, expected, f"types differ: {type_name(actual)} and {type_name(expected)}")
             elif (left := self.open(actual)) is None or (right := self.open(expected)) is None:
                 yield Pair(path, actual, expected)
+            elif actual is expected and left.kind == _OBJECT:
+                yield Pair(path, None, None)  # equal to itself, as `==` has it
             elif (id(actual), id(expected)) not in seen:
                 if len(levels) > _DEEPEST:
                     raise ValueError(f"the trees are over {_DEEPEST:,} levels deep; do they contain themselves?")
@@ -102,14 +112,19 @@ class Walker:
                 if left.kind == right.kind:
                     levels.append(_shared_children(path, left, right))
 
-    def map(self, function: Callable[[Path, Any], Any], tree: Any, path: Path = None, depth: int = 0) -> Any:
+    def map(
+        self, function: Callable[[Path, Any], Any], tree: Any, path: Path = None, above: tuple[int, ...] = ()
+    ) -> Any:
         """`tree` with each leaf or empty node replaced. A part in which nothing changed is kept as it is."""
         node = self.open(tree)
         if node is None or not node.children:
             return function(path, tree)
-        if depth > 200:
+        if id(tree) in above:
+            return tree  # an attribute that points back at its owner
+        if len(above) > 200:
             raise ValueError("the tree contains itself or is over 200 levels deep; pass a flatter one")
-        new = [self.map(function, v, (path, node.step, k), depth + 1) for k, v in node.children.items()]
+        above = (*above, id(tree)) if node.kind == _OBJECT else (*above, 0)
+        new = [self.map(function, v, (path, node.step, k), above) for k, v in node.children.items()]
         unchanged = all(a is b for a, b in zip(new, node.children.values(), strict=True))
         return tree if unchanged else node.rebuild(new)
 
@@ -166,8 +181,40 @@ def _dataclass(value: Any) -> Node:
     return Node("record", {name: getattr(value, name) for name in names}, rebuild, ATTRIBUTE)
 
 
+def attributes(value: Any) -> dict[str, Any] | None:
+    """The whole state of an instance of a class written in Python, or None if some of it may lie in C."""
+    kind = type(value)
+    bases = kind.__mro__[:-1]
+    # C code that adds state has a __new__ of its own, which is no Python function.
+    makers = (vars(base)["__new__"] for base in bases if "__new__" in vars(base))
+    if not all(isinstance(maker, staticmethod) for maker in makers) or not all(b.__flags__ & _HEAP_TYPE for b in bases):
+        return None
+    if isinstance(value, enum.Enum):
+        return None
+    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for base in bases:
+        for name, slot in vars(base).items():
+            if inspect.ismemberdescriptor(slot) and hasattr(value, name):
+                found[name] = slot.__get__(value)
+    return found
+
+
+def _plain_object(value: Any) -> Node | None:
+    compares: Any = type(value).__eq__
+    if compares is not object.__eq__ or not (children := attributes(value)):
+        return None
+
+    def rebuild(new: list[Any]) -> Any:
+        clone = copy.copy(value)
+        for name, item in zip(children, new, strict=True):
+            object.__setattr__(clone, name, item)
+        return clone
+
+    return Node(_OBJECT, children, rebuild, ATTRIBUTE)
+
+
 def _mismatch(actual: Any, left: Node, expected: Any, right: Node) -> str | None:
-    if left.kind != right.kind:
+    if left.kind != right.kind or (left.kind == _OBJECT and type(actual) is not type(expected)):
         return f"types differ: {type_name(actual)} and {type_name(expected)}"
     if left.static != right.static:
         return f"static data differ: {left.static!r} and {right.static!r}"

@@ -1,277 +1,242 @@
-"""A user's function and arguments, as a function of a flat list of arrays that can run in any precision."""
+"""A user's function and arguments, as an immutable function of a flat list of arrays."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import _backends
-from .._backends import owner, trees
-from .._backends.protocols import Flat, Slot
-from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype, coarser, widen
-from .._core.layouts import Layout
-from .._core.trees import Path, render
+from .._backends import argument_trees, output_trees, owner
+from .._backends.protocols import Arrays, Autodiff, Module, Randomness
+from .._core.dtypes import FLOAT64, Array, DType
+from .._core.trees import render
+from .checking import count_call
+from .leaves import Leaf
+from .state import Snapshot
+
+Region: TypeAlias = Callable[["Program"], AbstractContextManager[Any]]
 
 
-@dataclass(frozen=True)
-class Leaf:
-    """One floating array that goes in or comes out."""
+class Place(NamedTuple):
+    """Where an argument's leaf comes from in each run."""
 
     name: str
-    values: Array  # in float64 or complex128
-    dtype: DType
-    device: str = "cpu"
-    layout: Layout | None = None
-    checked: bool = True  # whether it is differentiated
-    number: bool = False  # a Python number, which takes the dtype of what it meets
-
-    def dtype_in(self, precision: DType | None) -> DType:
-        if precision is None or precision.eps >= self.dtype.eps:
-            return self.dtype
-        return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.dtype.is_complex else precision
+    key: int | None = None  # the `Program.keys` entry of a dense array or a number
+    module: Module | None = None
+    slots: Mapping[str, int] = {}  # a module's arrays, by key
 
 
-def coarsest(leaves: Iterable[Leaf]) -> DType:
-    """The dtype whose rounding may reach whatever is computed from or into `leaves`."""
-    return functools.reduce(coarser, (leaf.dtype for leaf in leaves)).part
+class Bound(NamedTuple):
+    """One run's function and arguments, and a way to read their arrays by name afterwards."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    arrays: Callable[[], dict[str, Any]]
 
 
-class _Hole(NamedTuple):
-    """The place of a leaf that each run gets anew."""
-
-    fill: Callable[[Sequence[Any]], Any]
-    input: int | None = None
-
-
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    if owner(args) is not None:
-        return (args,)
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple or list of arguments, not {type(args).__name__}; write (value,)")
-    return tuple(args)
-
-
-def framework_of(function: Any, args: tuple[Any, ...]) -> str:
-    """torch or JAX if anything belongs to one, else NumPy."""
-    if not callable(function):
-        raise TypeError(f"expected a function, not {type(function).__name__}; the function comes before args")
-    leaves = [function, *(leaf for _, leaf in trees.leaves(args))]
-    found = {backend.name for leaf in leaves if (backend := owner(leaf))}
-    for name in _backends.loaded():
-        if any(_backends.autodiff(name).module_state(leaf) is not None for leaf in leaves):
-            found.add(name)
-    found.discard("numpy")
-    if len(found) > 1:
-        raise TypeError("args mix frameworks, torch and JAX; convert them to the one that the function uses")
-    return found.pop() if found else "numpy"
-
-
+@dataclass(frozen=True, eq=False)
 class Program:
-    """Runs never touch the caller's arrays, and each starts from the same random state."""
+    """Runs never touch the caller's objects, and each starts from the same state.
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        framework: str,
-        *,
-        numbers: bool = False,
-        convert: bool = False,
-        device: str | None = None,
-    ) -> None:
-        """With `numbers` Python floats are inputs too. With `convert` every array moves to `framework`."""
-        self.function, self.framework = function, framework
-        self.arrays, self.autodiff = _backends.arrays(framework), _backends.autodiff(framework)
-        self._numbers, self._convert, self._device = numbers, convert, device
-        self.inputs: list[Leaf] = []
-        self._slots: list[tuple[Slot, _Hole]] = []
-        self._devices: set[str] = set()
-        self._asked: dict[int, bool] = {}
-        self._rewind: Callable[[], None] = lambda: None
-        self.output_names: list[str] = []
-        self._add_module(function, "parameter ")
-        self._args = args
-        self._holes = [self._add(path, leaf) for path, leaf in trees.leaves(args, empty_nodes=True)]
-        if any(self._asked.values()):
-            for index, asked in self._asked.items():
-                self.inputs[index] = replace(self.inputs[index], checked=asked)
-        # With only Python numbers, or with float64 from NumPy, the caller means float64.
-        arrays = [leaf for leaf in self.inputs if not leaf.number]
-        self.needs_64_bits = any(leaf.dtype.part is FLOAT64 for leaf in arrays or self.inputs)
-        if not self.needs_64_bits:
-            for index, leaf in enumerate(self.inputs):
-                if leaf.number:
-                    dtype = self.arrays.describe(self.arrays.from_number(leaf.values.item()))[0] or leaf.dtype
-                    self.inputs[index] = replace(leaf, dtype=dtype, values=dtype.round(leaf.values))
+    The flat list has an array for each of `inputs`, and then for each of `constants`.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    framework: str
+    inputs: tuple[Leaf, ...]  # the floating arrays, which are widened, moved and differentiated
+    constants: tuple[Leaf, ...]
+    keys: tuple[int, ...]  # one for each array of the flat list
+    places: tuple[Place, ...]  # for the function, and for each leaf of args and kwargs
+    snapshot: Snapshot
+    hidden: tuple[Module, ...]  # the modules that the function reaches by itself
+    randomness: tuple[Randomness, ...]
+    select: Callable[[Any], Any] | None = None  # the caller's `outputs=`
+    region: Region = contextlib.nullcontext  # around the forward pass
 
     @property
+    def arrays(self) -> Arrays:
+        return _backends.arrays(self.framework)
+
+    @property
+    def autodiff(self) -> Autodiff:
+        return _backends.autodiff(self.framework)
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return self.inputs + self.constants
+
+    @cached_property
     def checked(self) -> list[int]:
         return [index for index, leaf in enumerate(self.inputs) if leaf.checked]
 
-    def freeze(self) -> None:
-        """Differentiate nothing."""
-        self.inputs = [replace(leaf, checked=False) for leaf in self.inputs]
+    @property
+    def values(self) -> list[Array]:
+        return [leaf.values for leaf in self.inputs]
+
+    @cached_property
+    def has_aliases(self) -> bool:
+        """Whether a checked array is an argument twice."""
+        used = [place.key for place in self.places] + list({k for place in self.places for k in place.slots.values()})
+        return any(used.count(self.keys[index]) > 1 for index in self.checked)
+
+    @cached_property
+    def needs_64_bits(self) -> bool:
+        """With only Python numbers, or with float64 from NumPy, the caller means float64."""
+        arrays = [leaf for leaf in self.inputs if leaf.role != "number"]
+        return any(leaf.dtype.part is FLOAT64 for leaf in arrays or self.inputs)
+
+    def checking(self, names: set[str]) -> Program:
+        """The same program, differentiated in `names` alone."""
+        return replace(self, inputs=tuple(replace(leaf, checked=leaf.name in names) for leaf in self.inputs))
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Around all runs. Afterwards modules and random generators are as they were."""
-        rewind_framework = self.autodiff.randomness(sorted(self._devices))
-        python = random.getstate()
-        numpy: Any = np.random.get_state()
-
-        def rewind() -> None:
-            rewind_framework()
-            random.setstate(python)
-            now: Any = np.random.get_state()
-            if isinstance(now, dict) or now[2:] != numpy[2:] or now[1][0] != numpy[1][0]:  # setting it is slow
-                np.random.set_state(numpy)
-
-        self._rewind = rewind
-        try:
-            with self.autodiff.enabled():
-                yield
-        finally:
-            rewind()
-            for slot, _ in self._slots:
-                slot.assign(slot.value)
-
-    @contextlib.contextmanager
-    def precision(self, precision: DType | None) -> Iterator[None]:
-        """Around one run. Even a function of NumPy arrays may use JAX inside, so every framework is widened."""
+    def running(self, precision: DType | None = None, *, differentiated: bool = True) -> Iterator[None]:
+        """Around one run with its backward pass. Afterwards the caller's objects and generators are as they were."""
+        count_call()
         with contextlib.ExitStack() as stack:
-            if precision is FLOAT64 or (self.needs_64_bits and self.framework != "numpy"):
-                for name in _backends.loaded():
+            for undo in (*(state.rewind for state in self.randomness), *(module.restore for module in self.hidden)):
+                stack.callback(undo)
+            if precision is FLOAT64 or self.needs_64_bits:
+                for name in _backends.loaded():  # even a function of NumPy arrays may use JAX inside
                     stack.enter_context(_backends.arrays(name).wide())
+            if differentiated:
+                stack.enter_context(self.autodiff.enabled())
+            stack.enter_context(self.snapshot.protecting())
             yield
 
-    def array(self, leaf: Leaf, values: Array, precision: DType | None = None, layout: Layout | None = None) -> Any:
-        """`values` as an array like `leaf`."""
-        if leaf.number:
-            return self.arrays.from_number(values.item())
-        stored = values.astype(leaf.dtype_in(precision).numpy, copy=False)
-        return self.arrays.from_numpy(stored, leaf.device, layout)
-
-    def build(self, values: Sequence[Array], precision: DType | None) -> list[Any]:
-        """Fresh inputs that hold `values`, each laid out as the caller's is where that can hold them."""
+    def build(self, values: Sequence[Array], precision: DType | None, *, differentiated: bool = True) -> list[Any]:
+        """Fresh arrays that hold `values`, each laid out as the caller's is where that can hold them."""
         arrays = []
         for leaf, new in zip(self.inputs, values, strict=True):
-            repeats = leaf.layout is not None and leaf.layout.span - leaf.layout.offset < new.size
-            array = self.array(leaf, new, precision, None if repeats and new is not leaf.values else leaf.layout)
-            arrays.append(self.autodiff.tracked(array) if leaf.checked else array)
-        return arrays
+            layout = leaf.layout
+            if layout and layout.span - layout.offset < new.size and not np.array_equal(new, leaf.values):
+                layout = None  # it repeats elements that now differ
+            array = leaf.array(self.arrays if differentiated else leaf.backend, new, precision, layout)
+            arrays.append(self.autodiff.tracked(array) if (leaf.checked if differentiated else leaf.tracked) else array)
+        return arrays + [leaf.array(leaf.backend, leaf.values, None, leaf.layout) for leaf in self.constants]
 
-    def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        """The function's arguments for one run. This also loads the modules and rewinds the generators."""
-        self._rewind()
-        for slot, hole in self._slots:
-            slot.assign(hole.fill(arrays))
-        return self._map(lambda hole, leaf: leaf if hole is None else hole.fill(arrays))
+    def replicas(self) -> list[Any]:
+        """Arrays that the function cannot tell from the caller's own."""
+        found: dict[int, Any] = {}
+        for backend in {leaf.backend for leaf in self.leaves}:
+            own = {i: x.original for i, x in enumerate(self.leaves) if x.backend is backend and x.original is not None}
+            found.update(zip(own, backend.replicas(list(own.values())), strict=True))
+        for index, leaf in enumerate(self.leaves):
+            if index not in found:
+                array = leaf.array(leaf.backend, leaf.values, None, leaf.layout)
+                found[index] = self.autodiff.tracked(array) if leaf.tracked else array
+        return [found[index] for index in range(len(found))]
 
-    def like_arguments(self, arrays: dict[int, Any]) -> tuple[Any, ...]:
-        """A tree shaped like the arguments, with `arrays` by input and no tangent elsewhere."""
-        return self._map(
-            lambda hole, leaf: self.no_tangent(leaf) if hole is None or hole.input is None else arrays[hole.input]
+    def bind(self, arrays: Sequence[Any], *, as_they_are: bool = False) -> Bound:
+        by_key = dict(zip(self.keys, arrays, strict=True))
+        passed = {place.key for place in self.places}
+        for key, leaf in zip(self.keys, self.inputs, strict=False):
+            if key in passed and not (as_they_are and leaf.original is not None):
+                by_key[key] = self.autodiff.writable(by_key[key])
+        readers: dict[str, Callable[[], Mapping[str, Any]]] = {}
+
+        def fill(place: Place, value: Any) -> Any:
+            if place.module is not None:
+                held = {
+                    name: _copied(slot.value) for name, slot in place.module.slots.items() if name not in place.slots
+                }
+                value, readers[place.name] = place.module.holding(held | {n: by_key[k] for n, k in place.slots.items()})
+                return value
+            return _copied(value) if place.key is None else by_key[place.key]
+
+        function = fill(self.places[0], self.function) if self.places[0].module else self.function
+        args, kwargs = self.map_arguments(fill)
+
+        def read() -> dict[str, Any]:
+            found = {name: leaf for name, leaf in named_leaves(args, kwargs) if owner(leaf)}
+            for place in self.places:
+                for name, array in readers[place.name]().items() if place.module else ():
+                    if place.module and name in place.slots and owner(array):
+                        found[slot_name(place.name, name, place.module.slots[name].is_parameter)] = array
+            return found
+
+        return Bound(function, args, kwargs, read)
+
+    def map_arguments(self, function: Callable[[Place, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        places = iter(self.places[1:])
+        args, kwargs = (
+            [argument_trees.map(lambda _, leaf: function(next(places), leaf), value) for value in values]
+            for values in (self.args, self.kwargs.values())
         )
+        return tuple(args), dict(zip(self.kwargs, kwargs, strict=True))
 
-    def no_tangent(self, leaf: Any) -> Any:
-        return leaf if leaf is None or trees.open(leaf) else self.autodiff.no_tangent(leaf)
+    def invoke(self, bound: Bound) -> Any:
+        with self.region(self):
+            result = bound.function(*bound.args, **bound.kwargs)
+        return result if self.select is None else self.select(result)
 
-    def run(self, arrays: Sequence[Any]) -> Any:
-        return self.function(*self.arguments(arrays))
+    def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """The floating outputs by name. One that left the framework comes back as a constant."""
+        return {name: self.adopted(y) for name, y in floating(self.invoke(self.bind(arrays))).items()}
 
-    def outputs(self, arrays: Sequence[Any]) -> list[Any]:
-        found = self.floating(self.run(arrays))
-        self.output_names = list(found)
-        return list(found.values())
+    def adopted(self, array: Any) -> Any:
+        backend = owner(array) or self.arrays
+        return array if backend is self.arrays else self.arrays.adopt(np.array(backend.to_numpy(array)), None)
 
-    def floating(self, tree: Any) -> dict[str, Any]:
-        """The floating leaves of an output, by name. One that left the framework comes back as a constant."""
-        found = {}
-        for path, leaf in trees.leaves(tree):
-            backend = owner(leaf)
-            if backend is None and isinstance(leaf, float | complex):
-                backend, leaf = _backends.NUMPY, np.asarray(leaf)
-            if backend is not None and (dtype := backend.describe(leaf)[0]) and dtype.inexact:
-                own = leaf if backend is self.arrays else self.arrays.from_numpy(backend.to_numpy(leaf))
-                found[f"output{render(path)}"] = own
-        return found
+    def vjp(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
+        """The outputs, and a function from their cotangents to a gradient, or None, for each checked input."""
+        names: list[str] = []
+        outputs, pullback = self.autodiff.vjp(self._of_checked(arrays, names), [arrays[i] for i in self.checked])
+        return dict(zip(names, outputs, strict=True)), pullback
 
-    def vjp(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        """One gradient for each checked input."""
-        return self.autodiff.vjp(self._of_checked(arrays), [arrays[i] for i in self.checked], cotangents)
+    def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
+        """The outputs and their tangents, from one tangent for each checked input."""
+        names: list[str] = []
+        checked = [arrays[i] for i in self.checked]
+        outputs, found = self.autodiff.jvp(self._of_checked(arrays, names), checked, tangents)
+        return dict(zip(names, outputs, strict=True)), found
 
-    def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        """From one tangent for each checked input."""
-        return self.autodiff.jvp(self._of_checked(arrays), [arrays[i] for i in self.checked], tangents)
-
-    def read(self, array: Any) -> Array:
-        """A wide copy of an array's values."""
-        values = (owner(array) or _backends.NUMPY).to_numpy(array)
-        wide = widen(values)
-        return wide.copy() if wide is values else wide
-
-    def describe(self, name: str, array: Any) -> Leaf:
-        dtype, device = self.arrays.describe(array)
-        return Leaf(name, self.read(array), dtype or FLOAT64, device)
-
-    def _map(self, replace_leaf: Callable[[_Hole | None, Any], Any]) -> tuple[Any, ...]:
-        holes = iter(self._holes)
-        return tuple(trees.map(lambda _, leaf: replace_leaf(next(holes), leaf), self._args))
-
-    def _of_checked(self, arrays: Sequence[Any]) -> Flat:
+    def _of_checked(self, arrays: Sequence[Any], names: list[str]) -> Callable[[Sequence[Any]], list[Any]]:
         def function(checked: Sequence[Any]) -> list[Any]:
             merged = dict(enumerate(arrays)) | dict(zip(self.checked, checked, strict=True))
-            return self.outputs(list(merged.values()))
+            outputs = self.outputs(list(merged.values()))
+            names[:] = outputs
+            return list(outputs.values())
 
         return function
 
-    def _add(self, path: Path, leaf: Any) -> _Hole | None:
-        name = f"args{render(path)}"
-        if self._numbers and type(leaf) in (float, complex):
-            values = np.asarray(leaf)
-            return self._add_input(Leaf(name, values, as_dtype(values.dtype), number=True))
-        if self._add_module(leaf, f"{name}."):
-            return None
-        hole = self._add_array(name, leaf, checked=True)
-        if hole is not None and hole.input is not None and (source := owner(leaf)):
-            self._asked[hole.input] = _backends.autodiff(source.name).asks_for_gradient(leaf)
-        return hole
 
-    def _add_module(self, value: Any, prefix: str) -> bool:
-        state = self.autodiff.module_state(value)
-        for name, slot in (state or {}).items():
-            if not any(slot.value is known.value for known, _ in self._slots):
-                hole = self._add_array(prefix + name, slot.value, slot.trainable)
-                self._slots += [(slot, hole)] if hole else []
-            else:  # shared with a module seen before
-                self._slots.append((slot, next(h for known, h in self._slots if known.value is slot.value)))
-        return state is not None
+def named_leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    roots = [*((f"args[{i}]", x) for i, x in enumerate(args)), *((f"kwargs[{k!r}]", x) for k, x in kwargs.items())]
+    for root, value in roots:
+        for path, leaf in argument_trees.leaves(value, empty_nodes=True):
+            yield root + render(path), leaf
 
-    def _add_array(self, name: str, array: Any, checked: bool) -> _Hole | None:
-        source = owner(array)
-        if source is None:
-            return None
-        dtype, device = source.describe(array)
-        if dtype is None:
-            if _backends.autodiff(source.name).asks_for_gradient(array):
-                raise TypeError(f"{name} is not a dense array; pass a dense one and convert it inside the function")
-            return None
-        adopted = source is self.arrays or self._convert or (dtype.inexact and self.autodiff.differentiates_numbers)
-        target = self.arrays if adopted else source
-        device = (self._device or device) if adopted else device
-        self._devices.add(device)
-        values, layout = source.to_numpy(array), source.layout(array) if target.has_layouts else None
-        if adopted and dtype.inexact:
-            return self._add_input(Leaf(name, np.array(widen(values)), dtype, device, layout, checked))
-        return _Hole(lambda _: target.from_numpy(values, device, layout))
 
-    def _add_input(self, leaf: Leaf) -> _Hole:
-        index = len(self.inputs)
-        self.inputs.append(leaf)
-        return _Hole(lambda arrays: self.autodiff.writable(arrays[index]), index)
+def slot_name(module: str, slot: str, is_parameter: bool) -> str:
+    """A module that is the function itself has no name."""
+    return f"{module}.{slot}" if module else f"{'parameter' if is_parameter else 'buffer'} {slot}"
+
+
+def is_floating(leaf: Any) -> bool:
+    if (backend := owner(leaf)) is None:
+        return isinstance(leaf, float | complex)
+    dtype = backend.describe(leaf)[0]
+    return dtype is not None and dtype.inexact
+
+
+def floating(tree: Any) -> dict[str, Any]:
+    found = ((path, leaf) for path, leaf in output_trees.leaves(tree) if is_floating(leaf))
+    return {f"output{render(path)}": leaf if owner(leaf) else np.asarray(leaf) for path, leaf in found}
+
+
+def _copied(value: Any) -> Any:
+    """A key may be donated, a sparse array written, and a generator drawn from."""
+    if (backend := owner(value)) is not None:
+        return backend.replicas([value])[0]
+    copies = (_backends.autodiff(name).generator_copy(value) for name in _backends.loaded())
+    return next((copy for copy in copies if copy is not None), value)

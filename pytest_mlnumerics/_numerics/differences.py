@@ -26,6 +26,8 @@ class Rounding(NamedTuple):
     eps: Array
     floor: Array
     shared: Array
+    terms: Array  # the size of what may have cancelled inside the function
+    is_dust: Array  # whether the output is nothing but the rounding of such terms
 
 
 class Rung(NamedTuple):
@@ -96,7 +98,7 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
     value, gap, chosen, noise = (np.zeros_like(base) for _ in range(4))
     error = np.full_like(base, math.inf)
     climbing = np.ones(base.shape, bool)
-    hidden = 8 * np.maximum(1, np.abs(base))  # the size of a term that may have cancelled inside the function
+    hidden = 8 * rounding.terms
     for rung, neighbour in _with_neighbours(rungs(evaluate, base, steps)):
         own = rounding.eps * rung.magnitude / 2 + rounding.floor
         floor, bend = own + rounding.shared, np.abs(rung.bend)

@@ -48,6 +48,8 @@ def annotate(report: pytest.TestReport, call: pytest.CallInfo[None], running: Ru
         facts["missing"] = running.missing
     if report.when == "call" and running.inconclusive:
         facts["inconclusive"] = [len(running.inconclusive), running.examples]
+    if report.when == "call" and running.left_out:
+        facts["left_out"] = dict(running.left_out)
     if report.when == "teardown" and any(running.goldens.values()):
         facts["goldens"] = sum(running.goldens.values())
     if facts:

@@ -99,6 +99,13 @@ class Running(scope.Scope):
         self.missing = needed.capabilities[0]
         raise pytest.skip.Exception(reason, _use_item_location=True)
 
+    def show_progress(self, text: str) -> None:
+        terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")
+        capture: Any = self.config.pluginmanager.get_plugin("capturemanager")
+        if terminal is not None and terminal.isatty:
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                super().show_progress(text)
+
     def record(self, check: str, margin: Any) -> None:
         plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-audit")
         plugin.record(check, margin, scope.caller())

@@ -1,4 +1,4 @@
-"""What the end of a run says about skips, inconclusive examples and goldens."""
+"""What the end of a run says about skips, inconclusive examples, what checks left out, and goldens."""
 
 from __future__ import annotations
 
@@ -9,18 +9,22 @@ import pytest
 
 from .running import SHARED
 
+_MOST_NAMED = 8
+
 
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._skips: collections.Counter[str] = collections.Counter()
         self._inconclusive: list[str] = []
+        self._left_out: collections.Counter[str] = collections.Counter()
         self._goldens = 0
         self._unmet: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         facts = getattr(report, "mlnumerics", {})
         self._goldens += facts.get("goldens", 0)
+        self._left_out.update(facts.get("left_out", {}))
         if "missing" in facts:
             self._skips[facts["missing"]] += 1
         if "inconclusive" in facts:
@@ -41,6 +45,10 @@ class Summary:
         if self._skips:
             counts = ", ".join(f"{name}: {count}" for name, count in self._skips.most_common())
             lines.append(f"skipped for a missing capability: {counts}")
+        if self._left_out:
+            counts = ", ".join(f"{name}: {count}" for name, count in self._left_out.most_common(_MOST_NAMED))
+            more = f", and {len(self._left_out) - _MOST_NAMED} more" if len(self._left_out) > _MOST_NAMED else ""
+            lines.append(f"left out of checks (each result's `skipped` says why): {counts}{more}")
         if self._goldens:
             lines.append(f"golden files written: {self._goldens}")
         if lines or self._unmet:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -40,13 +41,28 @@ class JaxArrays(Arrays):
             )
         if array.dtype == jax.dtypes.float0:
             return np.zeros(array.shape, bool)
-        return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
+        array = jax.random.key_data(array) if _is_key(array) else array
+        if len(array.sharding.device_set) > 1:
+            _require_agreeing_replicas(array)
+        return np.asarray(array)
 
     def from_numpy(self, values: Array, device: str = "cpu", layout: Layout | None = None) -> Any:
-        target = RUNTIME.device_object(device)
-        # An array placed by hand refuses to meet one from elsewhere, so leave it free where that is the same.
-        default = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
-        return jax.device_put(np.array(values), None if target == default else target)
+        return self.adopt(np.array(values), device)
+
+    def adopt(self, values: Array, device: str | None, layout: Layout | None = None, placement: Any = None) -> Any:
+        if placement is None and device is not None:
+            target = RUNTIME.device_object(device)
+            # An array placed by hand refuses to meet one from elsewhere, so leave it free where that is the same.
+            default = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
+            placement = None if target == default else target
+        return jax.device_put(values, placement)
+
+    def placement(self, array: Any) -> Any:
+        return array.sharding if _has_data(array) and array.committed else None
+
+    def replicas(self, arrays: Sequence[Any]) -> list[Any]:
+        with self.wide():  # or a float64 array would be narrowed
+            return [array.copy() for array in arrays]
 
     def from_number(self, value: complex) -> Any:
         return jax.numpy.asarray(value)
@@ -79,6 +95,18 @@ class JaxArrays(Arrays):
     def wide(self) -> AbstractContextManager[Any]:
         home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
         return cast(AbstractContextManager[Any], home.enable_x64(True))
+
+
+def _require_agreeing_replicas(array: Any) -> None:
+    """JAX reads one copy of a replicated part, and trusts the others."""
+    first: dict[str, Any] = {}
+    for shard in array.addressable_shards:
+        other = first.setdefault(str(shard.index), shard)
+        if other is not shard and np.asarray(other.data).tobytes() != np.asarray(shard.data).tobytes():
+            raise AssertionError(
+                f"the replicas of an array of shape {array.shape} differ between {other.device} and {shard.device},"
+                " though its sharding says that they are copies; look for a missing psum or pmean"
+            )
 
 
 def _device_code(device: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,24 +10,38 @@ import jax
 import numpy as np
 
 from ..._core.dtypes import Array
-from ..protocols import Autodiff, Flat
+from ..protocols import Autodiff, Flat, Module, Pullback
+from . import modules
 
-_NO_RULE = ("forward-mode autodiff", "Reverse-mode differentiation does not work", "do not support JVP")
+_NO_RULE = re.compile(
+    "forward-mode autodiff|Reverse-mode differentiation does not work|do not support JVP|cannot be differentiated"
+    "|(Differentiation|Transpose|Linearization) rule .*not implemented|not support (forward|reverse)",
+    re.IGNORECASE,
+)
 
 
 class JaxAutodiff(Autodiff):
     differentiates_numbers = True
 
-    def vjp(self, function: Flat, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        _, pullback = jax.vjp(function, list(inputs))
-        return list(pullback(list(cotangents))[0])
+    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        outputs, pullback = jax.vjp(function, list(inputs))
+        return outputs, lambda cotangents: list(pullback(list(cotangents))[0])
 
-    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        return list(jax.jvp(function, (list(inputs),), (list(tangents),))[1])
+    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, found = jax.jvp(function, (list(inputs),), (list(tangents),))
+        return outputs, found
 
     def lacks_mode(self, error: Exception) -> bool:
-        untraceable = isinstance(error, NotImplementedError | jax.errors.JAXTypeError)
-        return untraceable or any(text in str(error) for text in _NO_RULE)
+        return isinstance(error, jax.errors.JAXTypeError) or bool(_NO_RULE.search(str(error)))
+
+    def is_module(self, value: Any) -> bool:
+        return modules.kind_of(value) is not None
+
+    def module(self, value: Any) -> Module:
+        return modules.adapt(value)
+
+    def is_state(self, value: Any) -> bool:
+        return modules.is_state(value)
 
     def no_tangent(self, leaf: Any) -> Any:
         return np.zeros(np.shape(leaf), jax.dtypes.float0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,23 @@ class NumpyArrays(Arrays):
         if device != "cpu":
             raise ValueError(f"NumPy has no device {device!r}; use 'cpu', or another framework")
         return np.array(values, order="C") if layout is None else layout.view(layout.fill(values))
+
+    def adopt(self, values: Array, device: str | None, layout: Layout | None = None, placement: Any = None) -> Array:
+        return values if layout is None else layout.view(layout.fill(values))
+
+    def replicas(self, arrays: Sequence[Any]) -> list[Any]:
+        copies: dict[int, Array] = {}
+
+        def replica(array: Any) -> Any:
+            base = array if getattr(array, "base", None) is None else array.base
+            if type(array) is not np.ndarray or type(base) is not np.ndarray or not (base.flags.forc and array.size):
+                return copy.deepcopy(array)
+            if id(base) not in copies:
+                copies[id(base)] = base.flatten("K").view(np.uint8)
+            offset = array.ctypes.data - base.ctypes.data
+            return np.ndarray(array.shape, array.dtype, copies[id(base)], offset, array.strides)
+
+        return list(map(replica, arrays))
 
     def dtype_object(self, dtype: DType) -> Any:
         if dtype.numpy.name != dtype.name:

@@ -26,13 +26,10 @@ class HostStorage:
             return data.ravel() if data.size <= SAMPLE else data.flat[sample_positions(data.size)]
         return data.flat[positions]
 
-    def distinct_median(self, parts: Sequence[Array]) -> float:
+    def sort(self, parts: Sequence[Array]) -> Array:
         values = np.concatenate(parts)
-        if not values.size:
-            return 0.0
         values.sort()
-        before_last = values[:-1][values[:-1] != values[1:]]  # quicker than np.unique on a small array
-        return float(before_last[before_last.size // 2] if before_last.size else values[0])
+        return values
 
     def excess(self, actual: Array, expected: Array, rtol: float, equal_nan: bool) -> float:
         if actual.size <= _BLOCK:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,18 @@ _IN_NUMPY = {
     for dtype in (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool)
 }
 _FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
+
+
+class _Alias(torch.autograd.Function):
+    """Makes a tensor need a gradient, in the memory where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
+        return held[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, None]:
+        return None, None
 
 
 class TorchArrays(Arrays):
@@ -53,12 +66,41 @@ class TorchArrays(Arrays):
         return data.numpy()
 
     def from_numpy(self, values: Array, device: str = "cpu", layout: Layout | None = None) -> torch.Tensor:
-        buffer = np.array(values, order="C") if layout is None else layout.fill(values)
+        return self.adopt(np.array(values, order="C") if layout is None else values, device, layout)
+
+    def adopt(
+        self, values: Array, device: str | None, layout: Layout | None = None, placement: Any = None
+    ) -> torch.Tensor:
+        buffer = np.require(values, requirements="C") if layout is None else layout.fill(values)
         dtype = self.dtype_object(as_dtype(values.dtype))
         if dtype.is_floating_point and dtype not in _IN_NUMPY:
             buffer = buffer.view(np.int16 if buffer.itemsize == 2 else np.uint8)
         tensor = torch.from_numpy(buffer).view(dtype).to(device)
         return (tensor if layout is None else tensor.as_strided(*layout)).detach()
+
+    def replicas(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        storages: dict[tuple[int, torch.device], torch.UntypedStorage] = {}
+
+        def replica(array: torch.Tensor) -> torch.Tensor:
+            data = array.detach()
+            if type(data) is not torch.Tensor or data.layout != torch.strided or data.is_quantized or data.is_nested:
+                return data.clone()
+            key = data.untyped_storage().data_ptr(), data.device
+            if key not in storages:
+                storages[key] = data.untyped_storage().clone()
+            found = data.new_empty(0).set_(storages[key], data.storage_offset(), data.shape, data.stride())
+            found = found.conj() if data.is_conj() else found
+            return found._neg_view() if data.is_neg() else found
+
+        def tracked_alike(copied: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
+            if isinstance(array, torch.nn.Parameter):
+                copied = torch.nn.Parameter(copied, array.requires_grad)
+                vars(copied).update(vars(array))
+                return copied
+            # No leaf, so that a function may write to it as it may to any intermediate result.
+            return _Alias.apply(torch.zeros((), requires_grad=True), [copied]) if array.requires_grad else copied
+
+        return [tracked_alike(replica(array), array) for array in arrays]
 
     def dtype_object(self, dtype: DType) -> torch.dtype:
         found = getattr(torch, dtype.name, None)

@@ -4,41 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from ..protocols import Autodiff, Flat, Slot
+from ..protocols import Autodiff, Flat, Module, Pullback, Randomness
 from .arrays import ARRAYS
+from .modules import TorchModule
 
-_NO_RULE = (
-    *("forward ad", "forward mode", "forward-mode", "jvp", "is not implemented"),
-    *("on tensor that requires grad", "support automatic differentiation"),
+# How torch says that a rule is missing. A rule that is broken says other things, which may well mention "jvp".
+_NO_RULE = re.compile(
+    r"forward AD.*(does not|not) support|(does not|doesn't|not) support.* forward.(AD|mode)|must implement (either )?the (jvp|backward)"
+    r"|derivative for .* is not implemented|on Tensor that requires grad|support automatic differentiation"
+    r"|no autograd formula was registered|jvp is not implemented|formula.* not implemented",
+    re.IGNORECASE | re.DOTALL,
 )
 
 
 class TorchAutodiff(Autodiff):
     # torch drops the inner tangent of a custom Function when forward mode is nested.
     nests_forward_mode = False
+    records_connections = True
 
-    def vjp(self, function: Flat, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
         inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        live = [(y, u) for y, u in zip(function(inputs), cotangents, strict=True) if y.requires_grad]
-        if not live or not inputs:
-            return [torch.zeros_like(x) for x in inputs]
-        gradients = torch.autograd.grad(
-            [y for y, _ in live],
-            inputs,
-            [u for _, u in live],
-            allow_unused=True,
-            create_graph=any(u.requires_grad for u in cotangents),
-        )
-        return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, gradients, strict=True)]
+        outputs = function(inputs)
 
-    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        def pullback(cotangents: Sequence[Any]) -> list[Any]:
+            live = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+            if not live or not inputs:
+                return [None] * len(inputs)
+            ys, us = zip(*live, strict=True)
+            nested = any(u.requires_grad for u in cotangents)
+            return list(torch.autograd.grad(ys, inputs, us, allow_unused=True, create_graph=nested))
+
+        return outputs, pullback
+
+    def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         _load_forward_mode()
         with forward_ad.dual_level():
             # A tangent takes its primal's layout, which must then have room for every element.
@@ -46,18 +53,25 @@ class TorchAutodiff(Autodiff):
                 forward_ad.make_dual(x.contiguous() if _overlaps(x) else x, v)
                 for x, v in zip(inputs, tangents, strict=True)
             ]
-            found = map(forward_ad.unpack_dual, function(duals))
-            return [torch.zeros_like(y) if tangent is None else tangent for y, tangent in found]
+            found = [forward_ad.unpack_dual(y) for y in function(duals)]
+            return [y for y, _ in found], [torch.zeros_like(y) if tangent is None else tangent for y, tangent in found]
 
     def lacks_mode(self, error: Exception) -> bool:
-        said = isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _NO_RULE)
-        return said or isinstance(error, NotImplementedError)
+        return isinstance(error, RuntimeError) and bool(_NO_RULE.search(str(error)))
+
+    def misses_tracking(self, error: Exception) -> bool:
+        return isinstance(error, RuntimeError) and bool(re.search("requires? grad", str(error)))
+
+    def zeros_like(self, array: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(array)
 
     def tracked(self, array: torch.Tensor) -> torch.Tensor:
         return array.requires_grad_()
 
     def writable(self, array: torch.Tensor) -> torch.Tensor:
         # autograd forbids writing to a leaf, so hand over a copy that lies in memory the same way.
+        if not (array.requires_grad and array.is_leaf):
+            return array
         layout = ARRAYS.layout(array)
         if layout is None:
             return array.clone()
@@ -71,44 +85,46 @@ class TorchAutodiff(Autodiff):
     def is_differentiable(self, output: Any) -> bool:
         return bool(output.requires_grad)
 
-    def module_state(self, value: Any) -> dict[str, Slot] | None:
-        module = getattr(value, "__self__", value)
-        if not isinstance(module, torch.nn.Module):
-            return None
-        # A tied tensor has one name and several places.
-        places: dict[int, tuple[str, torch.Tensor, list[tuple[Any, str]]]] = {}
-        for prefix, part in module.named_modules():
-            for table in (part._parameters, part._buffers):
-                for key, tensor in table.items():
-                    if tensor is not None:
-                        name = f"{prefix}.{key}".replace("_orig_mod.", "").lstrip(".")
-                        places.setdefault(id(tensor), (name, tensor, []))[2].append((table, key))
-        return {
-            name: Slot(tensor, tensor.requires_grad, functools.partial(_assign, tables))
-            for name, tensor, tables in places.values()
-        }
+    def is_parameter(self, array: torch.Tensor) -> bool:
+        return isinstance(array, torch.nn.Parameter)
 
-    def randomness(self, devices: Sequence[str]) -> Callable[[], None]:
+    def sources(self, outputs: Sequence[Any], candidates: Sequence[Any]) -> list[bool]:
+        seen, pending = set(), [y.grad_fn for y in outputs]
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions]
+        leaves = {id(node.variable) for node in seen if hasattr(node, "variable")} | set(map(id, outputs))
+        return [id(x) in leaves or (x.grad_fn is not None and x.grad_fn in seen) for x in candidates]
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value.__self__ if inspect.ismethod(value) else value, torch.nn.Module)
+
+    def module(self, value: Any) -> Module:
+        return TorchModule(value)
+
+    def generator_copy(self, value: Any) -> Any:
+        return value.clone_state() if isinstance(value, torch.Generator) else None
+
+    def randomness(self, devices: Sequence[str]) -> Randomness:
         modules = {device: torch.get_device_module(device) for device in devices if device != "cpu"}
-        states = {device: module.get_rng_state(device) for device, module in modules.items()}
-        cpu = torch.get_rng_state()
+
+        def read() -> list[torch.Tensor]:
+            return [torch.get_rng_state(), *(module.get_rng_state(device) for device, module in modules.items())]
+
+        states = read()
 
         def rewind() -> None:
-            torch.set_rng_state(cpu)
-            for device, state in states.items():
-                modules[device].set_rng_state(state, device)
+            torch.set_rng_state(states[0])
+            for (device, module), state in zip(modules.items(), states[1:], strict=True):
+                module.set_rng_state(state, device)
 
-        return rewind
+        return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.enable_grad():
             yield
-
-
-def _assign(places: list[tuple[Any, str]], tensor: torch.Tensor) -> None:
-    for table, key in places:
-        table[key] = tensor
 
 
 def _overlaps(array: torch.Tensor) -> bool:

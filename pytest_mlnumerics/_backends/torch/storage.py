@@ -32,9 +32,8 @@ class TensorStorage:
             return data.view(torch.uint8).take(index).view(data.dtype)
         return data.take(index)
 
-    def distinct_median(self, parts: Sequence[torch.Tensor]) -> float:
-        distinct = torch.cat(list(parts)).unique()
-        return distinct[(len(distinct) - 1) // 2].item() if len(distinct) else 0.0
+    def sort(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(parts)).sort().values
 
     def excess(self, actual: torch.Tensor, expected: torch.Tensor, rtol: float, equal_nan: bool) -> float:
         if not (expected.is_floating_point() or expected.is_complex()):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,18 @@ from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
 from ..._core.errors import InconclusiveCheck
 from ..._core.tolerances import Amount, checked_amount
-from ..._core.under_hypothesis import counted_example
-from ..._execution.program import Program, as_arguments, framework_of
-from .claims import CannotTell, Settings, WrongDerivative
+from ..._execution.checking import checking, counted
+from ..._execution.leaves import Selectors
+from ..._execution.plan import Plan, described, first_that_works, make_plan
+from ..._execution.prepare import Request
+from ..._execution.program import named_leaves
 from .derived import WithRule
-from .subject import Subject
-from .walk import MODES, GradResult, Walk, exercise, supported_modes
+from .orders import MODES, GradientCheck, GradResult, exercise
+from .point import Point
+from .rules import CannotTell, Settings, WrongDerivative
 
 OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0}
 _UNSET: Any = object()  # so that a marker's options can be the defaults
-_P = TypeVar("_P", bound=Program)
 
 
 def check_grads(
@@ -37,6 +40,9 @@ def check_grads(
     eps: float | None = _UNSET,
     *,
     seed: int = _UNSET,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Selectors = None,
+    outputs: Callable[[Any], Any] | None = None,
 ) -> GradResult:
     """Check the derivatives of a torch or JAX function against finite differences.
 
@@ -50,9 +56,18 @@ def check_grads(
     given = {"order": order, "modes": modes, "atol": atol, "rtol": rtol, "eps": eps, "seed": seed}
     options = OPTIONS | scope.current.gradcheck_defaults | {k: v for k, v in given.items() if v is not _UNSET}
     order, modes, settings = checked_options(**options)
-    with counted_example():
-        program = _program(Program, f, args, needs_autodiff=True)
-        return _run("check_grads", program, Walk(settings, order, modes))
+    request = Request.of(f, args, kwargs, wrt, outputs)
+    with checking("check_grads"):
+        scope.current.gradient_checks += 1
+        plan = _differentiable_plan(request)
+        result = _run("check_grads", plan, GradientCheck(settings, order, modes))
+        if plan.program.has_aliases:  # gradients that are swapped between two arguments add up to the right one
+            apart = _run(
+                "check_grads, with equal arguments passed apart", plan.apart(), GradientCheck(settings, order, modes)
+            )
+            resolution = max(result.resolution, apart.resolution)
+            result = replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
+        return replace(result, skipped=counted(result.skipped))
 
 
 def check_jvp(
@@ -101,59 +116,68 @@ def checked_options(
 
 def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err_msg: str) -> GradResult:
     __tracebackhide__ = True
-    title = f"{err_msg}\n" * bool(err_msg) + ("check_vjp" if mode == "rev" else "check_jvp")
-    with counted_example():
-        program = _program(WithRule, f, args, needs_autodiff=False)
-        program.rule = rule
-        result = _run(title, program, Walk(settings, 1, (mode,)))
-        with program.running(), program.precision(None):
-            own = Subject(program, None)
-            exercise(own, mode)
-            expected = program.run(program.build(own.values, None))
+    name, request = "check_vjp" if mode == "rev" else "check_jvp", Request.of(f, args)
+    title = f"{err_msg}\n{name}" if err_msg else name
+
+    def with_rule(way: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+        __tracebackhide__ = True
+        plan = make_plan(request, numbers=request.framework != "torch", apart=True, **way)
+        plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
+        return plan, {name: y.values for name, y in exercise(Point(plan.program, None), mode).outputs.items()}
+
+    with checking(name):
+        scope.current.gradient_checks += 1
+        in_jax = request.framework != "torch" and _backends.installed("jax")
+        plan, returned = first_that_works([{}, {"framework": "jax", "convert": True}][: 1 + in_jax], with_rule)
+        result = _run(title, plan, GradientCheck(settings, 1, (mode,)))
+        expected = {name: y.values for name, y in plan.first.outputs.items()}
         options = make_options(settings.rtol, settings.atol, check_dtype=False)
-        if (comparison := compare(program.rule_output, expected, options)).mismatches:
+        if (comparison := compare(returned, expected, options)).mismatches:
             raise AssertionError(report(comparison, f"{title}: the rule's own output is not f's"))
-        return result
+        return replace(result, skipped=counted(result.skipped))
 
 
-def _program(kind: type[_P], f: Any, args: Any, *, needs_autodiff: bool) -> _P:
-    args = as_arguments(args)
-    framework = framework_of(f, args)
-    if framework == "numpy" and _backends.installed("jax"):
-        framework = "jax"
-    elif framework == "numpy" and needs_autodiff:
+def _differentiable_plan(request: Request) -> Plan:
+    __tracebackhide__ = True
+    if request.framework == "torch":
+        return _with_inputs(make_plan(request))
+    if not _backends.installed("jax"):
         raise TypeError(
             "args hold no torch tensor, so they are for JAX, which is not installed; pass tensors or install it"
         )
-    program = kind(f, args, framework, numbers=_backends.autodiff(framework).differentiates_numbers)
-    if (
-        needs_autodiff
-        and any(leaf.number for leaf in program.inputs)
-        and not all(leaf.number for leaf in program.inputs)
-    ):
-        try:
-            with program.running():
-                supported_modes(Subject(program, None), MODES, named=False)
-        except Exception:  # the Python floats are settings, which the function cannot take as arrays
-            program = kind(f, args, framework)
-    if not any(program.inputs[index].values.size for index in program.checked):
-        raise ValueError("nothing to differentiate: args hold no floating element, and there is no trainable parameter")
-    return program
-
-
-def _run(title: str, program: Program, walk: Walk) -> GradResult:
-    __tracebackhide__ = True
-    running = scope.current
-    running.gradient_checks += 1
+    _backends.arrays("jax")  # loads it
+    if not any(type(leaf) in (float, complex) for _, leaf in named_leaves(request.args, request.kwargs)):
+        return _with_inputs(make_plan(request, "jax"))
     try:
-        with np.errstate(all="ignore"), program.running():
-            result = walk.run(program)
+        plan = make_plan(request, "jax", numbers=True)
+        first_that_works(MODES, lambda mode: exercise(Point(plan.program, None), mode))
+        return _with_inputs(plan)
+    except Exception as error:  # the Python floats may be settings, which the function cannot take as arrays
+        plan = make_plan(request, "jax")
+        if not plan.program.checked:
+            raise
+        why = f"the function cannot take them as arrays ({described(error)})"
+        return _with_inputs(replace(plan, skipped=plan.skipped | {"Python floats": why}))
+
+
+def _with_inputs(plan: Plan) -> Plan:
+    if not any(plan.program.inputs[index].values.size for index in plan.program.checked):
+        raise ValueError("nothing to differentiate: args hold no floating element, and there is no trainable parameter")
+    return plan
+
+
+def _run(title: str, plan: Plan, check: GradientCheck) -> GradResult:
+    __tracebackhide__ = True
+    running, name = scope.current, title.rpartition("\n")[2].partition(",")[0]
+    try:
+        result = check.run(plan.program, plan.first)
     except WrongDerivative as error:
         if running.recording:
-            running.record(title.rpartition("\n")[2], Margin(failed=True))
+            running.record(name, Margin(failed=True))
         raise AssertionError("\n  ".join([f"{title}: {error.headline}", *error.lines])) from error.__cause__
     except CannotTell as error:
-        raise InconclusiveCheck(f"{title} is inconclusive: {error}.") from None
+        notes = (f"\n  Left out: {what}, as {why}." for what, why in (plan.skipped | check.skipped).items())
+        raise InconclusiveCheck(f"{title} is inconclusive: {error}." + "".join(notes)) from None
     if running.recording:
-        running.record(title.rpartition("\n")[2], Margin(used=walk.used, tolerance="its measured tolerance"))
-    return result
+        running.record(name, Margin(used=check.used, tolerance="its measured tolerance"))
+    return replace(result, skipped=plan.skipped | check.skipped)

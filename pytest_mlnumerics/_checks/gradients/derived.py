@@ -2,71 +2,101 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..._backends import trees
-from ..._core.rounding import random_factors
+from ..._backends import argument_trees, output_trees
 from ..._core.trees import Path, render
-from ..._execution.program import Leaf, Program
-from .subject import Subject
+from ..._execution.leaves import Leaf
+from ..._execution.program import Place, Program, floating, named_leaves
+from ..._numerics.nearby import random_factors
 
 
+def _fields(program: Program) -> dict[str, Any]:
+    return {part.name: getattr(program, part.name) for part in dataclasses.fields(Program)}
+
+
+@dataclass(frozen=True, eq=False)
 class Derivative(Program):
     """The first derivative of a program in one mode. Its random cotangents or tangents are further inputs."""
 
-    def __init__(self, own: Subject, mode: str, rng: np.random.Generator) -> None:
-        self._inner, self._mode = own.program, mode
-        vars(self).update({key: value for key, value in vars(own.program).items() if key not in vars(self)})
-        inner = self._inner.inputs
-        checked = [inner[index] for index in self._inner.checked]
-        seeded, produced = (own.outputs, checked) if mode == "rev" else (checked, own.outputs)
-        kind = "gradient" if mode == "rev" else "tangent"
-        self.output_names = [f"the {kind} for {leaf.name}" for leaf in produced]
+    inner: Program = field(kw_only=True)
+    mode: str = field(kw_only=True)
+
+    @classmethod
+    def of(cls, inner: Program, outputs: Sequence[Leaf], mode: str, rng: np.random.Generator) -> Derivative:
+        seeded = outputs if mode == "rev" else [inner.inputs[index] for index in inner.checked]
 
         def seed(leaf: Leaf) -> Leaf:
-            values = np.where(np.isfinite(leaf.values), leaf.dtype.round(random_factors(rng, leaf.values)), 0)
+            values = leaf.dtype.store(np.where(np.isfinite(leaf.values), random_factors(rng, leaf.values), 0))
+            name = f"the incoming {'gradient' if mode == 'rev' else 'tangent'} for {leaf.name}"
+            role = "number" if leaf.role == "number" else "seed"
             # A backward pass must be differentiable in its incoming gradient too.
-            return replace(
-                leaf, name=f"the incoming {kind} for {leaf.name}", values=values, layout=None, checked=mode == "rev"
-            )
+            return replace(leaf, name=name, values=values, layout=None, role=role, checked=mode == "rev", original=None)
 
-        self.inputs = [*inner, *map(seed, seeded)]
+        return cls(**_fields(inner) | {"inputs": (*inner.inputs, *map(seed, seeded))}, inner=inner, mode=mode)
 
-    def outputs(self, arrays: Sequence[Any]) -> list[Any]:
-        split = len(self._inner.inputs)
-        rule = self._inner.vjp if self._mode == "rev" else self._inner.jvp
-        return rule(arrays[:split], arrays[split:])
+    def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        inner, split, end = self.inner, len(self.inner.inputs), len(self.inputs)
+        own, seeds = [*arrays[:split], *arrays[end:]], arrays[split:end]
+        if self.mode == "fwd":
+            outputs, tangents = inner.jvp(own, seeds)
+            return {f"the tangent for {name}": t for name, t in zip(outputs, tangents, strict=True)}
+        gradients = zip(inner.checked, inner.vjp(own)[1](seeds), strict=True)
+        return {
+            f"the gradient for {inner.inputs[i].name}": self.autodiff.zeros_like(own[i]) if g is None else g
+            for i, g in gradients
+        }
 
 
+@dataclass(frozen=True, eq=False)
 class WithRule(Program):
     """A program whose derivative comes from the caller's `f_jvp` or `f_vjp`."""
 
-    rule: Callable[..., Any]
-    rule_output: Any = None
+    rule: Callable[..., Any] = field(kw_only=True)
 
-    def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        by_input = {i: self.array(leaf, np.zeros_like(leaf.values)) for i, leaf in enumerate(self.inputs)}
-        by_input.update(zip(self.checked, tangents, strict=True))
-        result = self.rule(self.arguments(arrays), self.like_arguments(by_input))
-        self.rule_output, tangent = _pair(result, "f_jvp must return (output, tangent)")
-        return _pick(tangent, "output", self.output_names, "f_jvp")
+    @classmethod
+    def of(cls, program: Program, rule: Callable[..., Any]) -> WithRule:
+        return cls(**_fields(program), rule=rule)
 
-    def vjp(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        result = self.rule(*self.arguments(arrays))
-        self.rule_output, pullback = _pair(result, "f_vjp must return (output, pullback)")
-        by_name = dict(zip(self.output_names, cotangents, strict=True))
+    def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
+        by_key = {
+            key: x.array(self.arrays, np.zeros_like(x.values)) for key, x in zip(self.keys, self.inputs, strict=False)
+        }
+        by_key.update(zip((self.keys[index] for index in self.checked), tangents, strict=True))
 
-        def cotangent(path: Path, leaf: Any) -> Any:
-            return by_name.get(f"output{render(path)}", self.no_tangent(leaf))
+        def tangent_of(place: Place, leaf: Any) -> Any:
+            return by_key[place.key] if place.key in by_key else self._no_tangent(leaf)
 
-        gradients = pullback(trees.map(cotangent, self.rule_output))
-        gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
-        return _pick(gradients, "args", [self.inputs[index].name for index in self.checked], "the pullback")
+        result = self.rule(self.bind(arrays).args, self.map_arguments(tangent_of)[0])
+        output, tangent = _pair(result, "f_jvp must return (output, tangent)")
+        outputs = floating(output)
+        found = {f"output{render(path)}": leaf for path, leaf in output_trees.leaves(tangent)}
+        return outputs, _picked(found, list(outputs), "f_jvp")
+
+    def vjp(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
+        output, pullback = _pair(self.rule(*self.bind(arrays).args), "f_vjp must return (output, pullback)")
+        outputs = floating(output)
+
+        def gradients(cotangents: Sequence[Any]) -> list[Any]:
+            by_name = dict(zip(outputs, cotangents, strict=True))
+
+            def cotangent(path: Path, leaf: Any) -> Any:
+                return by_name.get(f"output{render(path)}", self._no_tangent(leaf))
+
+            found = pullback(output_trees.map(cotangent, output))
+            named = dict(named_leaves(found if isinstance(found, tuple | list) else (found,), {}))
+            return _picked(named, [self.inputs[index].name for index in self.checked], "the pullback")
+
+        return outputs, gradients
+
+    def _no_tangent(self, leaf: Any) -> Any:
+        return leaf if leaf is None or argument_trees.open(leaf) else self.autodiff.no_tangent(leaf)
 
 
 def _pair(result: Any, message: str) -> tuple[Any, Any]:
@@ -75,8 +105,7 @@ def _pair(result: Any, message: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _pick(tree: Any, root: str, names: list[str], source: str) -> list[Any]:
-    found = {f"{root}{render(path)}": leaf for path, leaf in trees.leaves(tree) if leaf is not None}
-    for name in itertools.filterfalse(found.__contains__, names):
+def _picked(found: dict[str, Any], names: list[str], source: str) -> list[Any]:
+    for name in itertools.filterfalse(lambda name: found.get(name) is not None, names):
         raise AssertionError(f"{source} gives no derivative for {name}")
     return [found[name] for name in names]

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._core.dtypes import FLOAT64, Array
-from ..._core.rounding import random_factors
+from ..._numerics.budget import COARSEST
 from ..._numerics.differences import QUICK_LADDER, Slopes, direction, typical_size
+from ..._numerics.nearby import random_factors
 from . import search
-from .claims import CannotTell, Claim, Settings, Trial, WrongDerivative, dot, norm, one_hot
-from .coarseness import DUST, NOT_FLOAT64
-from .subject import Subject, element_name, flat, unflat
+from .point import Point, element_name, flat, unflat
+from .rounding import NOT_FLOAT64
+from .rules import CannotTell, Rule, Settings, Trial, WrongDerivative, dot, norm, one_hot
 from .ties import has_entangled_ties
 
-COARSEST = 0.2  # a check that would miss a relative error of this size does not pass
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
 _LUCK = 1e-9
-_SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an element either
 _SEARCHES = 4
 _RADIAL, _UNIFORM = "the argument itself", "all elements together"
 
@@ -55,28 +54,28 @@ class Reading:
         return bool(blurred.mean() <= 1e-3)
 
 
-def check_formula(subject: Subject, index: int, modes: Sequence[str], settings: Settings) -> float:
+def check_formula(point: Point, index: int, modes: Sequence[str], settings: Settings) -> float:
     """Raise unless the derivative for one input is right. Return the smallest relative error it could see."""
-    examination = _Examination(subject, index, modes, settings)
+    examination = _Examination(point, index, modes, settings)
     entangled = False
     try:
         resolution = examination.run()
     except WrongDerivative:
-        if not (entangled := has_entangled_ties(subject, index)):
+        if not (entangled := has_entangled_ties(point, index)):
             raise
-        examination = _Examination(subject, index, modes, settings)
+        examination = _Examination(point, index, modes, settings)
         examination.run_keeping_ties()
-        if subject.dtype(index) is not FLOAT64:
-            name = subject.program.inputs[index].name
+        if point.dtype(index) is not FLOAT64:
+            name = point.program.inputs[index].name
             raise CannotTell(f"three or more elements of {name} tie at a kink; pass distinct values") from None
         resolution = math.inf
-    if subject.dtype(index) is FLOAT64 and (entangled or not all(r.is_smooth for r in examination.readings)):
+    if point.dtype(index) is FLOAT64 and (entangled or not all(r.is_smooth for r in examination.readings)):
         # A kink widens what passes for every element that shares an output with it. Nearby there is none.
-        values = subject.values.copy()
-        for checked in subject.program.checked:
+        values = point.values.copy()
+        for checked in point.program.checked:
             values[checked] = _nudge(values[checked], settings)
-        if np.array_equal(np.isfinite(subject.evaluate(values)), np.isfinite(subject.base)):
-            nudged = Subject(subject.program, subject.precision, values, subject.hidden)
+        if np.array_equal(np.isfinite(point.evaluate(values)), np.isfinite(point.base)):
+            nudged = Point(point.program, point.precision, values)
             examination = _Examination(nudged, index, modes, settings)
             try:
                 resolution = min(resolution, examination.run())
@@ -87,9 +86,9 @@ def check_formula(subject: Subject, index: int, modes: Sequence[str], settings: 
         return resolution
     if not entangled and examination.is_zero():
         return 0.0
-    dtype = subject.dtype(index)
+    dtype = point.dtype(index)
     raise CannotTell(
-        f"finite differences in {dtype} cannot resolve the derivative for {subject.program.inputs[index].name}:"
+        f"finite differences in {dtype} cannot resolve the derivative for {point.program.inputs[index].name}:"
         " their noise is as large as the signal."
         + ("" if dtype is FLOAT64 else " Let the function accept float64, or use check_reference.")
         + " Arguments nearer to 1 and away from jumps, or outputs that are not summed, would help,"
@@ -104,19 +103,19 @@ def _nudge(values: Array, settings: Settings) -> Array:
 
 
 class _Examination:
-    def __init__(self, subject: Subject, index: int, modes: Sequence[str], settings: Settings) -> None:
-        self.subject, self.index, self.settings = subject, index, settings
-        self.claims = [Claim(subject, index, mode, settings) for mode in modes]
-        self.values, self.dtype = flat(subject.values[index]), subject.dtype(index)
-        self.signs = subject.cotangent(random_factors(settings.rng, subject.base))
+    def __init__(self, point: Point, index: int, modes: Sequence[str], settings: Settings) -> None:
+        self.point, self.index, self.settings = point, index, settings
+        self.rules = [Rule(point, index, mode, settings) for mode in modes]
+        self.values, self.dtype = flat(point.values[index]), point.dtype(index)
+        self.signs = point.cotangent(random_factors(settings.rng, point.base))
         self.readings: list[Reading] = []
         self.searches = dict.fromkeys(modes, _SEARCHES)
         self.gross: WrongDerivative | None = None
 
     def run(self) -> float:
         """Raise what is certainly wrong, and return the resolution."""
-        for claim in self.claims:
-            self._require_finite(claim)
+        for rule in self.rules:
+            self._require_finite(rule)
         for name, along in self._directions():
             self._read(name, along)
         if min(reading.resolution for reading in self.readings) > _SHARP and not self._is_flat():
@@ -127,47 +126,42 @@ class _Examination:
 
     def run_keeping_ties(self) -> None:
         """Raise what is certainly wrong along the directions in which equal elements move alike."""
-        for claim in self.claims:
-            self._require_finite(claim)
+        for rule in self.rules:
+            self._require_finite(rule)
         self._read_aligned()
         if self.gross is not None:
             raise self.gross
 
     def is_zero(self) -> bool:
         """Whether the derivative is zero for all that this precision can express, rather than hidden by noise."""
-        subject = self.subject
+        point = self.point
         if not all(np.isfinite(reading.slopes.error).all() for reading in self.readings):
             return False
         reading = self.readings[1]
-        if self.dtype is not FLOAT64:
-            rough = any((np.abs(r.slopes.value) > 2 * r.slopes.error).any() for r in self.readings)
-            if rough or any(map(self._claims_a_slope, self.claims)):
-                return False
-        # A slope of 1 must have been visible: `1e6 + sin(x)` is flat too, in bfloat16.
-        if norm(reading.slopes.error) > norm(reading.along) / 8:
-            return False
-        if self.dtype is FLOAT64 and (np.abs(subject.base) < DUST).all() and (subject.rounding.floor >= DUST).all():
+        if point.rounding.is_dust.all():
             return True  # the outputs are all rounding, which a huge step would only magnify
+        rough = any((np.abs(r.slopes.value) > 2 * r.slopes.error).any() for r in self.readings)
+        if (rough and self.dtype is not FLOAT64) or not all(r.is_rounding(self._question(r)) for r in self.rules):
+            return False
+        # A slope of the outputs' own size must have been visible.
+        if norm(reading.slopes.error) > norm(point.rounding.terms) / 8 > 0:
+            return False
         # And a huge step must not reveal a line that was too shallow to see.
         for exponent in range(4, 68, 8):
-            far = subject.slopes(self.index, reading.along, [2.0**exponent])
+            far = point.slopes({self.index: reading.along}, [2.0**exponent])
             if ((10 * far.error < np.abs(far.value)) & (np.abs(far.value) < 4 * reading.slopes.error)).any():
                 return False
         return True
 
     def _is_flat(self) -> bool:
         """Whether both sides are exactly zero in float64, as many second derivatives are. No noise hides anything."""
-        if self.dtype is not FLOAT64 or self.subject.rounding.eps.max() >= NOT_FLOAT64:
+        if self.dtype is not FLOAT64 or self.point.rounding.eps.max() >= NOT_FLOAT64:
             return False
         moves = any(reading.slopes.value.any() or not reading.is_smooth for reading in self.readings)
-        return not moves and not any(claim.answer(self._question(claim)).any() for claim in self.claims)
+        return not moves and not any(rule.answer(self._question(rule)).any() for rule in self.rules)
 
-    def _question(self, claim: Claim) -> Array:
-        return self.signs if claim.mode == "rev" else self.readings[1].along
-
-    def _claims_a_slope(self, claim: Claim) -> bool:
-        question = self._question(claim)
-        return float(np.abs(claim.answer(question)).max()) > 8 * claim.noise(question)
+    def _question(self, rule: Rule) -> Array:
+        return self.signs if rule.mode == "rev" else self.readings[1].along
 
     def _direction(self, signs: Array, *, relative: bool) -> Array:
         return direction(self.values, signs, self.dtype, relative=relative)
@@ -179,95 +173,95 @@ class _Examination:
                 self._direction(random_factors(self.settings.rng, self.values), relative=relative),
             )
         # Errors add up along the gradient's own signs. Tied elements also move together, and stay tied.
-        reverse = next((claim for claim in self.claims if claim.mode == "rev"), None)
+        reverse = next((rule for rule in self.rules if rule.mode == "rev"), None)
         signs = (
             np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.answer(self.signs) < 0, -2.0, 2.0)
         )
         yield "the signs of the gradient", self._direction(signs, relative=False)
 
-    def _require_finite(self, claim: Claim) -> None:
+    def _require_finite(self, rule: Rule) -> None:
         along = self._direction(np.full_like(self.values, 2.0), relative=False)
-        broken = ~np.isfinite(claim.answer(self.signs if claim.mode == "rev" else along))
+        broken = ~np.isfinite(rule.answer(self.signs if rule.mode == "rev" else along))
         if not broken.any():
             return
-        if claim.mode == "rev":
+        if rule.mode == "rev":
             position = int(broken.argmax())
-            claimed = claim.answer(self.signs)[position]
+            claimed = rule.answer(self.signs)[position]
         else:
-            claimed = claim.answer(along)[broken][0]
+            claimed = rule.answer(along)[broken][0]
             elements = np.arange(along.size)
             while elements.size > 1:
                 first, second = np.array_split(elements, 2)
                 part = np.where(np.isin(np.arange(along.size), first), along, 0)
-                elements = second if np.isfinite(claim.answer(part)).all() else first
+                elements = second if np.isfinite(rule.answer(part)).all() else first
             position = int(elements[0])
-        search.confirm(claim, position, self.signs)
-        where = f"{element_name(claim.leaf, position)} = {self.values[position]:.9g}"
+        search.confirm(rule, position, self.signs)
+        where = f"{element_name(rule.leaf, position)} = {self.values[position]:.9g}"
         if math.isinf(claimed):
             raise CannotTell(f"the derivative is infinite at {where}; move the argument off the edge of the domain")
         raise WrongDerivative(
-            claim.mode, f"the derivative with respect to {claim.leaf.name} is NaN", f"worst element: {where}"
+            rule.mode, f"the derivative with respect to {rule.leaf.name} is NaN", f"worst element: {where}"
         )
 
     def _read(self, name: str, along: Array) -> None:
-        subject = self.subject
+        point = self.point
         if self.dtype is FLOAT64 and self.settings.eps is None:
-            reading = Reading(name, along, subject.slopes(self.index, along, QUICK_LADDER))
+            reading = Reading(name, along, point.slopes({self.index: along}, QUICK_LADDER))
             # Forward mode picks the worst of all outputs, which among many is past its estimated error by luck.
             luck = {"rev": 0.0, "fwd": _LUCK * typical_size(reading.slopes.value)}
-            misses = (t.miss > luck[c.mode] for c in self.claims for _, t in self._suspicious(c, reading))
+            misses = (t.miss > luck[c.mode] for c in self.rules for _, t in self._suspicious(c, reading))
             if reading.is_sharp and not any(misses):
                 self.readings.append(reading)
                 return
-        reading = Reading(name, along, subject.slopes(self.index, along, search.steps_for(self.claims[0], along)))
+        reading = Reading(name, along, point.slopes({self.index: along}, search.steps_for(self.rules[0], along)))
         self.readings.append(reading)
-        for claim in self.claims:
-            for weights, trial in self._suspicious(claim, reading):
-                if self.searches[claim.mode]:
-                    self.searches[claim.mode] -= 1
-                    search.confirm(claim, search.bisect(claim, weights, along, reading.slopes), weights)
-                self._note_gross_miss(claim, reading, weights, trial)
+        for rule in self.rules:
+            for weights, trial in self._suspicious(rule, reading):
+                if self.searches[rule.mode]:
+                    self.searches[rule.mode] -= 1
+                    search.confirm(rule, search.bisect(rule, weights, along, reading.slopes), weights)
+                self._note_gross_miss(rule, reading, weights, trial)
 
-    def _suspicious(self, claim: Claim, reading: Reading) -> Iterator[tuple[Array, Trial]]:
-        for weights, aligned in self._cotangents(claim, reading):
-            weights = self.subject.cotangent(weights)
+    def _suspicious(self, rule: Rule, reading: Reading) -> Iterator[tuple[Array, Trial]]:
+        for weights, aligned in self._cotangents(rule, reading):
+            weights = self.point.cotangent(weights)
             if weights.any():
-                trial = claim.trial(weights, reading.along, reading.slopes)
+                trial = rule.trial(weights, reading.along, reading.slopes)
                 trial = trial._replace(likely=trial.bound) if aligned else trial
-                if claim.is_suspicious(weights, reading.along, trial):
+                if rule.is_suspicious(weights, reading.along, trial):
                     yield weights, trial
 
-    def _cotangents(self, claim: Claim, reading: Reading) -> Iterator[tuple[Array, bool]]:
+    def _cotangents(self, rule: Rule, reading: Reading) -> Iterator[tuple[Array, bool]]:
         """Weights for the outputs, and whether they follow the differences' signs, and so their errors' too."""
         slopes = reading.slopes
         smooth, size = slopes.gap == 0, np.abs(slopes.value)
-        if claim.mode == "fwd":
-            excess = np.abs(claim.answer(reading.along) - slopes.value) - slopes.gap - slopes.error
+        if rule.mode == "fwd":
+            excess = np.abs(rule.answer(reading.along) - slopes.value) - slopes.gap - slopes.error
             yield one_hot(excess.size, int(np.nan_to_num(excess, nan=-math.inf).argmax())), False
         else:
-            yield self.signs * search.evened(self.subject, slopes.error) * smooth, False
+            yield self.signs * search.evened(self.point, slopes.error) * smooth, False
             if not smooth.all():
                 yield self.signs * ~smooth, True
         if reading.name in (_RADIAL, _UNIFORM):
             # Norms and softmaxes are flat along these, so that a dropped term is all that a sum shows.
             yield (
-                (np.sign(self.subject.base) if reading.name == _RADIAL else 1.0) * smooth * np.isfinite(slopes.error),
+                (np.sign(self.point.base) if reading.name == _RADIAL else 1.0) * smooth * np.isfinite(slopes.error),
                 True,
             )
         clear = smooth & (size > slopes.error)
         if clear.any():
             yield np.where(clear, np.clip(slopes.value / typical_size(size[clear]) / 2, -1, 1), 0), True
 
-    def _note_gross_miss(self, claim: Claim, reading: Reading, weights: Array, trial: Trial) -> None:
+    def _note_gross_miss(self, rule: Rule, reading: Reading, weights: Array, trial: Trial) -> None:
         """A sum can be plainly wrong although no single element moves it by more than its rounding."""
         # Across several kinks the one-sided slopes do not bound a valid gradient, and one output may be unlucky.
         lone = np.count_nonzero(weights) == 1 < weights.size
         if self.gross or trial.gap or (lone and self.dtype is not FLOAT64):
             return
         trial = trial._replace(likely=trial.bound * (2 if np.count_nonzero(weights) < 8 else 1))
-        if claim.is_refuted(weights, reading.along, trial):
+        if rule.is_refuted(weights, reading.along, trial):
             where = f"no single element stands out; measured along {reading.name}"
-            self.gross = search.wrong(claim, weights, reading.along, trial, where)
+            self.gross = search.wrong(rule, weights, reading.along, trial, where)
 
     def _read_aligned(self) -> None:
         self._read(_RADIAL, self._direction(np.where(self.values < 0, -2.0, 2.0), relative=True))
@@ -278,13 +272,13 @@ class _Examination:
         self._read_aligned()
         relative, absolute = self.readings[:2]
         reading = absolute if absolute.resolution < 2 * relative.resolution else relative
-        if max(self.values.size, self.signs.size) > _SCREEN_LIMIT or not reading.slopes.step.any():
+        if max(self.values.size, self.signs.size) > search.SCREEN_LIMIT or not reading.slopes.step.any():
             return
-        for claim in self.claims:
-            if claim.mode == "rev":
-                largest = int(np.abs(claim.answer(self.signs)).argmax())
+        for rule in self.rules:
+            if rule.mode == "rev":
+                largest = int(np.abs(rule.answer(self.signs)).argmax())
                 for position, weights in [
-                    *search.screen(claim, reading.along, reading.slopes, self.signs),
+                    *search.screen(rule, reading.along, reading.slopes, self.signs),
                     (largest, self.signs),
                 ]:
-                    search.confirm(claim, position, weights)
+                    search.confirm(rule, position, weights)

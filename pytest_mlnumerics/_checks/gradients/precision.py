@@ -3,24 +3,59 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ..._core import rounding
-from ..._core.dtypes import FLOAT64, Array, DType, finite_size, largest_finite
-from .claims import CannotTell, Settings, WrongDerivative
+from ..._core.dtypes import Array, DType, finite_size, largest_finite, widen
+from ..._core.tolerances import Tolerance, default_rtol
+from ..._execution.leaves import Leaf, same_bits
+from ..._execution.runs import Call, backward, call, evaluate, forward_mode
+from ..._judging.judge import TOO_NOISY, WRONG, Finding, Standard, judge
+from ..._judging.sampling import Experiment
+from ..._judging.wording import mismatch_of
+from ..._numerics.nearby import Input, random_factors
 from .derived import Derivative
-from .subject import Subject, element_name, flat
+from .point import Point, element_name
+from .rules import CannotTell, Settings, WrongDerivative
 
-# The claim in one subject, for a cotangent or a tangent, at some inputs.
-_Ask = Callable[[Subject, Array, Sequence[Array]], list[Array]]
-_TRIES = 24  # a lone rounding, as in the mean of two or in terms that cancel wholly, shows only in some tries
+# Results by name, from values for the program's inputs and from cotangents or tangents by name.
+Run = Callable[[Sequence[Array], Mapping[str, Array]], Mapping[str, Leaf]]
+_APART = 4  # inputs, up to which forward mode takes them one by one
 
 
-def check_outputs(own: Subject, wide: Subject | None) -> None:
+def judged(
+    own: Point, ours: Run, truth: Run, seeds: Mapping[str, Leaf], settings: Settings | None = None, rtol: float = 0.0
+) -> dict[str, Finding]:
+    """The error model's findings on two ways to compute the same thing. There is no baseline."""
+    program, dtype = own.program, own.coarsest
+    split, at_point = len(program.inputs), [*program.values, *(leaf.values for leaf in seeds.values())]
+
+    def runner(run: Run) -> Callable[[Sequence[Array]], Mapping[str, Leaf]]:
+        return lambda values: run(values[:split], dict(zip(seeds, values[split:], strict=True)))
+
+    def tolerance(leaf: Leaf) -> tuple[DType, Tolerance]:
+        atol, own_rtol = settings.explicit(leaf.dtype) if settings else (None, None)
+        return dtype, Tolerance(
+            (rtol or default_rtol(dtype)) if own_rtol is None and atol is None else own_rtol or 0, atol
+        )
+
+    found, true = dict(runner(ours)(at_point)), runner(truth)(at_point)
+    for name, leaf in true.items():
+        # Near the end of a dtype's range a step on the way may overflow, and where the truth is not finite all is lost.
+        if (is_beyond := ~(np.abs(leaf.values) <= found[name].dtype.largest / 2)).any():
+            held = found[name].dtype.store(leaf.values)
+            found[name] = replace(found[name], values=np.where(is_beyond, held, found[name].values))
+    atol, own_rtol = settings.explicit(dtype) if settings else (None, None)
+    inputs = [Input(x.values, x.dtype, dtype.eps, x.role == "seed") for x in (*program.inputs, *seeds.values())]
+    is_measured = atol is None and (own_rtol is None or own_rtol >= dtype.eps)
+    experiment = Experiment(inputs, runner(ours), runner(truth)) if is_measured else None
+    return judge(found, true, Standard(tolerance, dtype, equal_nan=True), experiment)
+
+
+def check_outputs(own: Point, wide: Point | None) -> None:
     """Raise if the outputs themselves are lost, so that their derivative means nothing."""
-    broken = np.isnan(own.base)
     if wide is not None:
         fits = np.concatenate(
             [np.abs(wide.base[s]) <= y.dtype.largest for y, s in zip(own.outputs, own.spans, strict=True)]
@@ -36,7 +71,9 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
                 f" but {wide.base[position]:.9g} in {wide.precision}",
                 f"verdict: the precision is lost; something overflows or underflows in {own.coarsest}",
             )
-    if broken.any():
+    if np.isfinite(own.base).all():
+        return
+    if (broken := np.isnan(own.base)).any():
         raise WrongDerivative("", f"{own.output_name(int(broken.argmax()))} is NaN, so it has no derivative")
     overflowed = np.isinf(own.base) if wide is None else np.isinf(own.base) & np.isfinite(wide.base)
     if overflowed.all() or (own.base[overflowed] > 0).any() or np.isinf(own.base).all():
@@ -44,126 +81,108 @@ def check_outputs(own: Subject, wide: Subject | None) -> None:
         raise CannotTell(f"{name} is infinite; use arguments whose results fit in {own.coarsest}")
 
 
-def _collapsed(own: Subject, wide: Subject) -> Array:
+def _collapsed(own: Point, wide: Point) -> Array:
     """Zeros in place of sizeable values, which go away at inputs near 1. A dropout mask's zeros would stay."""
-    size = finite_size(wide.base)
-    zeroed = np.zeros(size.shape, bool)
-    for output, span in zip(own.outputs, own.spans, strict=True):
-        sizeable = size[span] > max(size[span].max(initial=0) / 4, output.dtype.smallest_normal)
-        zeroed[span] = sizeable & (own.base[span] == 0)
-    if zeroed.any():
-        zeroed &= size > 8 * _explained_outputs(own, wide)
+    zeroed: Array = own.base == 0
+    for output, span in zip(own.outputs, own.spans, strict=True) if zeroed.any() else ():
+        size = finite_size(wide.base[span])
+        zeroed[span] &= size > max(size.max(initial=0) / 4, output.dtype.smallest_normal)
     if zeroed.any():
         near_one = [x / 2.0 ** np.frexp(largest_finite(x))[1] for x in own.values]
         zeroed &= own.evaluate(near_one) != 0
-    return zeroed
+    return zeroed & bool(zeroed.any() and outputs_differ(own, wide, grossly=True))
 
 
-def outputs_differ(own: Subject, wide: Subject, *, grossly: bool) -> bool:
+def outputs_differ(own: Point, wide: Point, *, grossly: bool) -> bool:
     """Whether widening changed the function itself, as it does a default eps or a random mask."""
-    finite = np.isfinite(own.base) & np.isfinite(wide.base)
-    size, error = np.where(finite, np.abs(wide.base), 0), np.where(finite, np.abs(own.base - wide.base), 0)
-    dtype = own.coarsest
-    allowed = (size.max() / 2 if grossly else dtype.eps * (size + size.mean())) + dtype.subnormal
-    if not (error > allowed).any():
+    error, size = finite_size(own.base - wide.base), finite_size(wide.base)
+    if grossly and not error.max() > size.max() / 2:
         return False
-    tries = (_explained_outputs(own, wide, seed) / 2 for seed in range(_TRIES))
-    return bool((error > _with_rounding(allowed, tries, error, size)).mean() > (0 if grossly else 0.02))
+    ours, truth = (functools.partial(lambda p, x, _: evaluate(own.program, p, x), p) for p in (None, wide.precision))
+    return any(found.status == WRONG for found in judged(own, ours, truth, {}, rtol=own.coarsest.eps).values())
 
 
-def check_precision(own: Subject, wide: Subject, mode: str, settings: Settings) -> float:
-    """Compare with the verified wide derivative, element by element. Return the share of the tolerance used."""
-    inputs, rng = own.program.inputs, settings.rng
-    if mode == "rev":
-        checked = own.program.checked
-        signs = own.cotangent(rounding.random_factors(rng, own.base))
-        # Weights of one sign show an accumulator that stalls. They can also cancel, so the signs set the scale.
-        questions = [signs, own.cotangent(rng.uniform(0.5, 1, signs.size))]
-        return _compare(own, wide, mode, checked, lambda s, u, x: list(s.pull(u, x).values()), questions, settings)
-    used = 0.0
-    for index in own.program.checked:
-        along = inputs[index].dtype.part.round(rounding.random_factors(rng, flat(own.values[index])))
-        ask = functools.partial(lambda i, s, v, x: [s.push(i, v, x)], index)
-        used = max(used, _compare(own, wide, mode, [index], ask, [along], settings))
-    return used
+def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf]) -> None:
+    """Raise unless the outputs that a mode `returned` beside its derivative are those of the plain call."""
+    if all(same_bits(y.values, returned[name].values) for name, y in first.outputs.items()):
+        return
+    program = own.program
 
+    def differentiated(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
+        return (
+            backward(program, {}, None, values).outputs if mode == "rev" else forward_mode(program, {}, None, values)[0]
+        )
 
-def _compare(
-    own: Subject, wide: Subject, mode: str, indices: list[int], ask: _Ask, questions: list[Array], settings: Settings
-) -> float:
-    dtype, used = own.coarsest, 0.0
-    scales = [0.0] * len(indices)
-    unit = min(1.0, float(finite_size(wide.base).max()))
-    for question in questions:
-        explained = functools.cache(functools.partial(_explained, own, wide, ask, question, unit))
-        answers = zip(indices, ask(own, question, own.values), ask(wide, question, own.values), strict=True)
-        for number, (index, found, truth) in enumerate(answers):
-            leaf = own.program.inputs[index]
-            held = leaf.dtype if mode == "rev" else dtype
-            size = finite_size(truth)
-            scales[number] = max(scales[number], float(size.max(initial=0)))
-            error = np.where(
-                size > held.largest / 2, 0, np.nan_to_num(np.abs(found - truth), nan=np.inf, posinf=np.inf)
+    def plain(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
+        is_first = all(new is old for new, old in zip(values, program.values, strict=True))
+        return first.outputs if is_first else call(program, None, values).outputs
+
+    for name, found in judged(own, differentiated, plain, {}).items():
+        if found.status == WRONG:
+            where, ours, theirs, _ = worst_element(found, replace(first.outputs[name], name=name))
+            raise WrongDerivative(
+                mode,
+                f"{name} changes when the function is differentiated",
+                where,
+                f"differentiated: {ours:.9g}",
+                f"called plainly: {theirs:.9g}",
+                "verdict: a custom rule, a path for gradients or the first call returns another value",
             )
-            atol, rtol = settings.explicit(leaf.dtype)
-            allowed = (rtol or 0) * size + (_default_atol(dtype, rtol, scales[number]) if atol is None else atol)
-            if atol is None and (rtol is None or rtol >= dtype.eps) and (error > allowed).any():
-                tries = (explained(seed)[number] for seed in range(_TRIES))
-                allowed = _with_rounding(allowed + own.hidden.rules.get((mode, index), 0), tries, error, size)
-            excess = np.where(error > 0, error / allowed, 0)
-            used = max(used, float(excess.max(initial=0)))
-            if used > 1:
-                worst = int(excess.argmax())
-                raise WrongDerivative(
-                    mode,
-                    f"the derivative with respect to {leaf.name} is wrong in {dtype}",
-                    f"worst element: {element_name(leaf, worst) if mode == 'rev' else own.output_name(worst)},"
-                    f" one of {np.count_nonzero(excess > 1):,} in {excess.size:,} that miss",
-                    f"in {dtype}: {found[worst]:.9g}",
-                    f"in {wide.precision}: {truth[worst]:.9g}, which finite differences confirm",
-                    f"allowed: {allowed[worst]:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}",
-                    f"verdict: the formula is right in {wide.precision}, but its precision is lost in {dtype};"
-                    " look for a narrow accumulator, an overflow, or code that only this dtype runs",
-                    miss=float(error[worst]),
+
+
+def check_precision(own: Point, wide: Point, mode: str, settings: Settings, skipped: dict[str, str]) -> float:
+    """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
+    program, rng = own.program, settings.rng
+    checked = [program.inputs[index] for index in program.checked]
+    if mode == "rev":
+        # Weights of one sign show an accumulator that stalls.
+        questions = [own.seeds(random_factors(rng, own.base)), own.seeds(rng.uniform(0.5, 1, own.base.size))]
+    else:
+        tangents = [replace(x, values=x.dtype.store(random_factors(rng, x.values)), role="seed") for x in checked]
+        groups = [[leaf] for leaf in tangents] if len(tangents) <= _APART else [tangents]
+        questions = [{leaf.name: leaf for leaf in group} for group in groups]
+
+    def run(precision: DType | None, values: Sequence[Array], seeds: Mapping[str, Array]) -> Mapping[str, Leaf]:
+        if mode == "rev":
+            return backward(program, seeds, precision, values).gradients
+        return forward_mode(program, seeds, precision, values)[1]
+
+    used = 0.0
+    for seeds in questions:
+        ours, truth = functools.partial(run, None), functools.partial(run, wide.precision)
+        for name, found in judged(own, ours, truth, seeds, settings).items():
+            if found.status == WRONG:
+                of = (
+                    name
+                    if mode == "rev"
+                    else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
                 )
+                raise _imprecise(found, name, of, mode, own.coarsest, wide)
+            used = max(used, found.used)
+            if found.status == TOO_NOISY:
+                skipped[f"the precision in {own.coarsest}"] = f"the derivative for {name} is noisy. {found.remark}"
     return used
 
 
-def _default_atol(dtype: DType, rtol: float | None, scale: float) -> float:
-    if rtol is None:
-        return 4 * dtype.eps * scale + 4 * dtype.subnormal
-    return min(rtol, 4 * dtype.eps) * scale + dtype.subnormal
+def worst_element(found: Finding, like: Leaf) -> tuple[str, complex, complex, float]:
+    """Its description, both values, and what it was allowed."""
+    misses = mismatch_of(found).misses
+    position = misses.worst[0].position if misses.worst else int(np.abs(widen(found.expected.data)).argmax())
+    ours, theirs = (widen(view.data.reshape(-1)[position : position + 1])[0] for view in (found.actual, found.expected))
+    name = element_name(replace(like, values=found.actual.data, dtype=like.dtype.part), position)
+    where = f"worst element: {name}, one of {misses.count:,} in {found.actual.data.size:,} that miss"
+    return where, ours, theirs, abs(ours - theirs) / misses.worst[0].times_tolerance if misses.worst else 0.0
 
 
-def _with_rounding(plain: Array | float, tries: Iterable[Array], error: Array, size: Array) -> Array:
-    """`plain` plus the rounding that was measured, trying again while only rounding may be left to explain."""
-    allowed = np.zeros_like(error)
-    for explained in tries:
-        allowed = np.maximum(allowed, plain + explained)
-        missed = error > allowed
-        may_be_rounding = ((size < 1e-6 * error) | (error < 100 * allowed)) & np.isfinite(error)
-        if not missed.any() or not may_be_rounding[missed].all():
-            break
-    return allowed
-
-
-def _explained_outputs(own: Subject, wide: Subject, seed: int = 0) -> Array:
-    return _explained(own, wide, lambda subject, _, values: [subject.evaluate(values)], np.zeros(0), 0, seed)[0]
-
-
-def _explained(own: Subject, wide: Subject, ask: _Ask, question: Array, unit: float, seed: int) -> list[Array]:
-    """A bound on the error that honest rounding in the caller's dtype causes."""
-    rng, eps, precision = np.random.default_rng(seed), own.coarsest.eps, wide.precision or FLOAT64
-
-    def run(values: Sequence[Array]) -> list[Array]:
-        return ask(wide, values[-1], values[:-1])
-
-    values = [*own.values, question]
-    # With every bit in use, or the mean of two arguments would never round.
-    noise = rounding.predicted_noise(run, values, precision, eps, rng, unit, ulps=1)
-    jumps = rounding.jumps(run, values, eps, rng)
-    # Beyond this a saturated term no longer moves in the wide run, so its noise does not show.
-    unseen = unit * min(precision.eps**0.6, eps)
-    return [
-        6 * np.maximum(n, np.median(n) if n.size else 0) + 2 * j + unseen for n, j in zip(noise, jumps, strict=True)
-    ]
+def _imprecise(found: Finding, name: str, of: str, mode: str, dtype: DType, wide: Point) -> WrongDerivative:
+    where, ours, theirs, allowed = worst_element(found, Leaf(name, found.actual.data, found.actual.dtype))
+    return WrongDerivative(
+        mode,
+        f"the derivative with respect to {of} is wrong in {dtype}",
+        where,
+        f"in {dtype}: {ours:.9g}",
+        f"in {wide.precision}: {theirs:.9g}, which finite differences confirm",
+        f"allowed: {allowed:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}. {found.remark}".strip(),
+        f"verdict: the formula is right in {wide.precision}, but its precision is lost in {dtype};"
+        " look for a narrow accumulator, an overflow, or code that only this dtype runs",
+    )

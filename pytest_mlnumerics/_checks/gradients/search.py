@@ -7,28 +7,29 @@ import math
 
 import numpy as np
 
-from ..._core.dtypes import Array
+from ..._core.dtypes import FLOAT32, Array
 from ..._numerics.differences import Slopes, direction, ladder, rungs, typical_size
-from .claims import CannotTell, Claim, Trial, WrongDerivative, dot, norm, one_hot
-from .subject import Subject, element_name, flat
+from .point import Point, element_name, flat
+from .rules import CannotTell, Rule, Trial, WrongDerivative, dot, norm, one_hot
 
 _GROUPS, _ROUNDS, _SUSPECTS = 32, 48, 6
+SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an element either
 
 
-def steps_for(claim: Claim, along: Array) -> list[float]:
+def steps_for(rule: Rule, along: Array) -> list[float]:
     """The caller's `eps` as the one step, else a full ladder."""
-    if claim.settings.eps is not None:
-        return [claim.settings.eps / (typical_size(along) or 1.0)]
-    reach = max(1.0, typical_size(flat(claim.subject.values[claim.index])) / 2)
-    return ladder(claim.subject.dtype(claim.index), along, reach)
+    if rule.settings.eps is not None:
+        return [rule.settings.eps / (typical_size(along) or 1.0)]
+    reach = max(1.0, typical_size(flat(rule.point.values[rule.index])) / 2)
+    return ladder(rule.point.dtype(rule.index), along, reach)
 
 
-def evened(subject: Subject, error: Array) -> Array:
+def evened(point: Point, error: Array) -> Array:
     """Weights that keep noisy outputs from drowning the rest, and large output leaves from drowning small ones."""
-    typical = [typical_size(error[span]) for span in subject.spans]
+    typical = [typical_size(error[span]) for span in point.spans]
     quietest = min(filter(None, typical), default=0.0)
     weights = np.ones_like(error)
-    for output, span, level in zip(subject.outputs, subject.spans, typical, strict=True):
+    for output, span, level in zip(point.outputs, point.spans, typical, strict=True):
         if level:
             share = max(quietest / level, output.dtype.smallest_normal**0.4)
             weights[span] = share * level / np.maximum(error[span], level)
@@ -43,12 +44,12 @@ def typical_step(slopes: Slopes, weights: Array) -> float:
     return float(slopes.step[order][np.searchsorted(total, total[-1] / 2)]) or float(slopes.step.max())
 
 
-def bisect(claim: Claim, weights: Array, along: Array, slopes: Slopes) -> int:
+def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
     """The element of a direction that is most to blame for its miss."""
-    subject, step = claim.subject, typical_step(slopes, weights)
+    point, step = rule.point, typical_step(slopes, weights)
 
     def rung(part: Array) -> tuple[Array, Array]:
-        found = next(rungs(functools.partial(subject.moved, claim.index, part), subject.base, [step]))
+        found = next(rungs(functools.partial(point.moved, {rule.index: part}), point.base, [step]))
         return np.nan_to_num(found.slope, posinf=0, neginf=0), np.nan_to_num(np.abs(found.bend), posinf=0)
 
     # One step serves all outputs here, so leave out those that needed another.
@@ -60,7 +61,7 @@ def bisect(claim: Claim, weights: Array, along: Array, slopes: Slopes) -> int:
         part = np.zeros_like(along)
         part[elements] = along[elements]
         slope, bend = rung(part)
-        found = abs(claim.along(weights, part) - dot(weights, slope)) - kinked * dot(np.abs(weights), bend)
+        found = abs(rule.along(weights, part) - dot(weights, slope)) - kinked * dot(np.abs(weights), bend)
         return math.inf if math.isnan(found) else found
 
     elements = np.flatnonzero(along)
@@ -69,15 +70,15 @@ def bisect(claim: Claim, weights: Array, along: Array, slopes: Slopes) -> int:
     return int(elements[0])
 
 
-def screen(claim: Claim, along: Array, slopes: Slopes, signs: Array) -> list[tuple[int, Array]]:
+def screen(rule: Rule, along: Array, slopes: Slopes, signs: Array) -> list[tuple[int, Array]]:
     """The elements most likely to be wrong in a noisy function, each with a cotangent that shows it.
 
     One wrong element is lost in the rounding of all outputs, but not in that of its own group of outputs.
     There its error follows the sign of its own step, over many directions, while noise does not.
     """
-    subject, step = claim.subject, typical_step(slopes, np.ones_like(signs))
-    error = subject.slopes(claim.index, along, [step]).error
-    weights = subject.cotangent(signs * evened(subject, error))
+    point, step = rule.point, typical_step(slopes, np.ones_like(signs))
+    error = point.slopes({rule.index: along}, [step]).error
+    weights = point.cotangent(signs * evened(point, error))
     groups = [slice(part[0], part[-1] + 1) for part in np.array_split(np.arange(signs.size), min(_GROUPS, signs.size))]
 
     def only(group: slice) -> Array:
@@ -85,17 +86,17 @@ def screen(claim: Claim, along: Array, slopes: Slopes, signs: Array) -> list[tup
         masked[group] = weights[group]
         return masked
 
-    flips = claim.settings.rng.integers(0, 2, (_ROUNDS, along.size), np.int8) * 2 - 1
+    flips = rule.settings.rng.integers(0, 2, (_ROUNDS, along.size), np.int8) * 2 - 1
     misses = np.empty((len(groups), _ROUNDS))
     for round_, flip in enumerate(flips):
-        up, down = (subject.moved(claim.index, along * flip, sign * step) for sign in (1, -1))
+        up, down = (point.moved({rule.index: along * flip}, sign * step) for sign in (1, -1))
         weighted = np.nan_to_num(weights * (up - down) / (2 * step), posinf=0, neginf=0)
         misses[:, round_] = np.add.reduceat(weighted, [group.start for group in groups])
     best = np.zeros(along.size)
     shown_by = np.zeros(along.size, int)
     loudest = 0.0, 0, 0
     for number, group in enumerate(groups):
-        miss = misses[number] - np.einsum("ri,i", flips, np.nan_to_num(claim.answer(only(group)) * along))
+        miss = misses[number] - np.einsum("ri,i", flips, np.nan_to_num(rule.answer(only(group)) * along))
         miss /= norm((weights * error)[group][weights[group] != 0]) or math.inf
         score = np.abs(np.einsum("r,ri", miss, flips))
         shown_by[score > best], best = number, np.maximum(best, score)
@@ -103,65 +104,65 @@ def screen(claim: Claim, along: Array, slopes: Slopes, signs: Array) -> list[tup
     suspects = [(int(i), only(groups[shown_by[i]])) for i in np.argsort(-best)[:_SUSPECTS]]
     if loudest[0] > 1.5:  # many wrong elements blur each other's signs, but are loud enough to bisect
         group_weights, loud = only(groups[loudest[1]]), along * flips[loudest[2]]
-        found = bisect(claim, group_weights, loud, subject.slopes(claim.index, loud, [step]))
+        found = bisect(rule, group_weights, loud, point.slopes({rule.index: loud}, [step]))
         suspects.insert(0, (found, group_weights))
     return suspects
 
 
-def confirm(claim: Claim, position: int, weights: Array) -> None:
-    """Move one element alone, and raise if the claim about it is certainly wrong."""
-    subject = claim.subject
-    values = flat(subject.values[claim.index])
+def confirm(rule: Rule, position: int, weights: Array) -> None:
+    """Move one element alone, and raise if the rule's value for it is certainly wrong."""
+    point = rule.point
+    values = flat(point.values[rule.index])
     along = np.zeros_like(values)
     along[position] = size = direction(
-        values[position : position + 1], np.array([2.0]), subject.dtype(claim.index), relative=True
+        values[position : position + 1], np.array([2.0]), point.dtype(rule.index), relative=True
     )[0]
     if not size:
         return
-    slopes = subject.slopes(claim.index, along, steps_for(claim, along[position : position + 1]))
-    resolved = np.isfinite(slopes.error) & np.isfinite(subject.base)
+    slopes = point.slopes({rule.index: along}, steps_for(rule, along[position : position + 1]))
+    resolved = np.isfinite(slopes.error) & np.isfinite(point.base)
     response = np.where(resolved, np.abs(slopes.value) + slopes.gap, 0)
     # One output at a time reads best. Leaving out the outputs that did not move leaves out their noise.
-    singles = [span.start + int(response[span].argmax()) for span in subject.spans if response[span].any()]
+    singles = [span.start + int(response[span].argmax()) for span in point.spans if response[span].any()]
     candidates = [one_hot(response.size, single) for single in singles[:8]]
     candidates += [weights * (response > slopes.error), weights * resolved]
     for cotangent in filter(np.any, candidates):
-        trial = claim.trial(cotangent, along, slopes)
-        if claim.is_refuted(cotangent, along, trial):
-            if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > subject.dtype(claim.index).largest:
+        trial = rule.trial(cotangent, along, slopes)
+        if rule.is_refuted(cotangent, along, trial):
+            if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > point.dtype(rule.index).largest:
                 raise CannotTell(
-                    f"the derivative for {element_name(claim.leaf, position)} overflows; use smaller values"
+                    f"the derivative for {element_name(rule.leaf, position)} overflows; use smaller values"
                 )
-            where = f"worst element: {element_name(claim.leaf, position)} = {values[position]:.9g}"
-            raise wrong(claim, cotangent, along, trial, where, size)
+            where = f"worst element: {element_name(rule.leaf, position)} = {values[position]:.9g}"
+            raise wrong(rule, cotangent, along, trial, where, size)
 
 
-def wrong(claim: Claim, weights: Array, along: Array, trial: Trial, where: str, unit: float = 1.0) -> WrongDerivative:
-    subject = claim.subject
+def wrong(rule: Rule, weights: Array, along: Array, trial: Trial, where: str, unit: float = 1.0) -> WrongDerivative:
+    point = rule.point
     used = np.flatnonzero(weights)
     if used.size == 1:
-        of, unit = subject.output_name(int(used[0])), unit * weights[used[0]]
+        of, unit = point.output_name(int(used[0])), unit * weights[used[0]]
     else:
-        names = [y.name for y, span in zip(subject.outputs, subject.spans, strict=True) if weights[span].any()]
+        names = [y.name for y, span in zip(point.outputs, point.spans, strict=True) if weights[span].any()]
         of = f"a weighted sum over {', '.join(names[:4])}"
     claimed, numeric, gap, error = (x / unit for x in (trial.claimed, trial.numeric, trial.gap, trial.likely))
     found = f"between {numeric - abs(gap):.9g} and {numeric + abs(gap):.9g} (a kink)" if gap else f"{numeric:.9g}"
-    dtype = subject.dtype(claim.index)
-    if claim.rounds_coarsely(weights, along, trial.miss):
-        verdict = f"the formula fits, but not its precision: the rule rounds more coarsely than {claim.leaf.dtype}"
-    elif subject.precision is None and dtype.eps > 1e-10 and not math.isfinite(claimed):
+    dtype = point.dtype(rule.index)
+    if rule.rounds_coarsely(weights, along, trial.miss):
+        verdict = f"the formula fits, but not its precision: the rule rounds more coarsely than {rule.leaf.dtype}"
+        verdict += ", as TF32 does" if rule.leaf.dtype is FLOAT32 else ""
+    elif point.precision is None and dtype.eps > 1e-10 and not math.isfinite(claimed):
         verdict = f"the formula is wrong, or it overflows in {dtype}"
     else:
         verdict = "the formula is wrong" + _pattern(claimed, numeric, abs(error) + abs(gap))
     return WrongDerivative(
-        claim.mode,
-        f"the derivative with respect to {claim.leaf.name} is wrong",
+        rule.mode,
+        f"the derivative with respect to {rule.leaf.name} is wrong",
         where,
         f"derivative of: {of}",
         f"analytic:      {claimed:.9g}",
         f"numeric:       {found}, to within {abs(error):.2g}, from differences in {dtype}",
         f"verdict:       {verdict}",
-        miss=trial.miss / float(np.abs(weights).sum()) / float(np.abs(along).sum()),
     )
 
 

@@ -1,112 +1,147 @@
-"""Lines a function up with its reference: parameters, outputs, and the cotangent that both share."""
+"""Lines a function up with its reference: parameters, outputs, writes, and the cotangent that both share."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..._backends import owner, trees
-from ..._compare.engine import compare, make_options
+from ..._backends import output_trees, owner
+from ..._compare.engine import Options, compare, make_options
 from ..._compare.report import report
-from ..._core.dtypes import FLOAT32, Array
-from ..._core.rounding import random_factors
+from ..._core.dtypes import FLOAT32
 from ..._core.trees import render
-from ..._execution.program import Leaf, Program
+from ..._execution.leaves import Leaf, same_bits, selected
+from ..._execution.program import Program, is_floating
+from ..._execution.runs import Call
+from ..._numerics.nearby import cotangent
 
 
-def pair_parameters(ours: Program, reference: Program, *, grads: bool | None) -> list[str]:
-    """Give each reference input the dtype of its namesake. Return notes on those whose values differ."""
+def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tuple[Program, list[str]]:
+    """The reference with each input in the dtype of its namesake, and notes on those whose values differ."""
     own, theirs = ({leaf.name: leaf for leaf in program.inputs} for program in (ours, reference))
     shapes = [
         {(name, leaf.values.shape) for name, leaf in side.items() if leaf.checked or name in other}
         for side, other in ((own, theirs), (theirs, own))
     ]
-    if grads is not False and shapes[0] != shapes[1]:
+    if gradients and shapes[0] != shapes[1]:
         only = [
             ", ".join(f"{name} {shape}" for name, shape in sorted(a - b)) or "none" for a, b in (shapes, shapes[::-1])
         ]
         raise ValueError(
             f"parameters are paired by name and shape, and these have no partner. In f: {only[0]}."
-            f" In the reference: {only[1]}. Name them alike, pass them in args, or use grads=False"
+            f" In the reference: {only[1]}. Name them alike, pass them in args, leave them out of wrt=,"
+            " or use grads=False"
         )
-    differing = []
-    for index, leaf in enumerate(reference.inputs):
-        if (partner := own.get(leaf.name)) and partner.values.shape == leaf.values.shape:
-            values = leaf.values if leaf.dtype is partner.dtype else partner.dtype.round(leaf.values)
-            reference.inputs[index] = replace(leaf, values=values, dtype=partner.dtype, checked=partner.checked)
-            if not np.array_equal(values, partner.values, equal_nan=True):
-                differing.append(leaf.name)
-    return [
-        f"The modules hold different values for {', '.join(differing)}; load one's state_dict into the other."
-    ] * bool(differing)
+    inputs, differing = [], []
+    for leaf in reference.inputs:
+        partner = own.get(leaf.name)
+        if partner is None or partner.values.shape != leaf.values.shape:
+            inputs.append(replace(leaf, checked=False))
+            continue
+        if leaf.dtype is not partner.dtype:
+            leaf = replace(leaf, values=partner.dtype.store(leaf.values), dtype=partner.dtype, original=None)
+        is_same = same_bits(leaf.values, partner.values)
+        inputs.append(replace(leaf, checked=partner.checked, values=partner.values if is_same else leaf.values))
+        differing += [] if is_same else [leaf.name]
+    names = ", ".join(differing[:6]) + (f" and {len(differing) - 6} more" if len(differing) > 6 else "")
+    notes = [f"The modules hold different values for {names}; load one's state_dict into the other."]
+    return replace(reference, inputs=tuple(inputs)), notes if differing else []
 
 
-def check_structure(title: str, ours: Any, baseline: Any, truth: Any) -> None:
-    """The trees must match, and every leaf that is not floating must equal the baseline's or the truth's."""
+def check_structure(title: str, ours: Any, baseline: Any, truth: Any, options: Options) -> list[str]:
+    """The trees must match, and every leaf that is not floating must equal the baseline's or the truth's.
+
+    Return the names of the arrays among those leaves.
+    """
     __tracebackhide__ = True
-    if all(leaf is None for _, leaf in trees.leaves(baseline)):
-        raise ValueError(f"{title}: the reference returns nothing to compare; return its results, even in-place ones")
-    exact = make_options(preset="exact", check_dtype=False)
-    exact.margin = None
-    true = {render(path): leaf for path, leaf in trees.leaves(truth)}
-    for path, left, right, problem in trees.pairs(ours, baseline, strict=False):
+    atol = options.layer.atol
+    exact = make_options(preset="exact", atol=atol, outliers=options.outliers if atol is not None else 0)
+    exact.margin, names = None, []
+    true = {render(path): leaf for path, leaf in output_trees.leaves(truth)}
+    for path, left, right, problem in output_trees.pairs(ours, baseline, strict=False):
         name = f"output{render(path)}"
-        if problem is None and _is_floating(left) != _is_floating(right):
+        if problem is None and is_floating(left) != is_floating(right):
             problem = f"dtypes differ: {_kind(left)} and the reference's {_kind(right)}"
         if problem:
             raise AssertionError(f"{title}: {name}: {problem}")
-        if not _is_floating(right):
+        if not is_floating(right):
+            names += [name] if right is not None else []
             # Frameworks disagree on the width of an index.
-            exact.check_dtype = owner(left) is owner(right)
-            comparison = compare(left, right, exact)
+            exact.check_dtype = options.check_dtype and owner(left) is owner(right)
+            comparison = compare(left, right, exact if owner(right) else replace(exact, layer=_ROUNDED, resolved={}))
             # Rounding can make or break a tie, so that the two runs of the reference pick different indices.
             if comparison.mismatches and compare(left, true.get(render(path), right), exact).mismatches:
-                raise AssertionError(f"{title}: {name} must match exactly: {report(comparison)}")
+                raise AssertionError(
+                    f"{title}: {name} must match{' exactly' if atol is None else ''}: {report(comparison)}"
+                )
+    return names
 
 
-def check_leaves(
-    title: str, ours: Mapping[str, Leaf], base: Mapping[str, Leaf], *, dtypes: bool, in_numpy: bool = False
-) -> None:
+_ROUNDED = make_options().layer  # for the statistics in a state object, which is one leaf
+
+
+def check_leaves(title: str, ours: Mapping[str, Leaf], theirs: Mapping[str, Leaf], *, dtypes: bool) -> None:
     __tracebackhide__ = True
-    for name, theirs in base.items():
+    for name, other in theirs.items():
         own = ours[name]
-        if own.values.shape != theirs.values.shape:
+        if own.values.shape != other.values.shape:
             raise AssertionError(
-                f"{title}: {name}: shapes differ: {own.values.shape} and the reference's {theirs.values.shape}"
+                f"{title}: {name}: shapes differ: {own.values.shape} and the reference's {other.values.shape}"
             )
         # NumPy promotes bfloat16 and float8, which it only borrows, where the other frameworks do not.
-        promoted = in_numpy and own.dtype.numpy.kind not in "fc" and theirs.dtype.eps <= FLOAT32.eps
-        if own.dtype.is_complex != theirs.dtype.is_complex or (
-            dtypes and own.dtype is not theirs.dtype and not promoted
-        ):
-            raise AssertionError(f"{title}: {name}: dtypes differ: {own.dtype} and the reference's {theirs.dtype}")
+        promoted = other.backend.name == "numpy" and own.dtype.numpy.kind not in "fc" and other.dtype.eps <= FLOAT32.eps
+        if own.dtype.is_complex != other.dtype.is_complex or (dtypes and own.dtype is not other.dtype and not promoted):
+            raise AssertionError(f"{title}: {name}: dtypes differ: {own.dtype} and the reference's {other.dtype}")
 
 
-def output_names(ours: list[str], theirs: list[str]) -> dict[str, str]:
+def check_dtypes_without_baseline(title: str, ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], f: Program) -> None:
+    """An output that the reference widens with its arguments must have the dtype of one of them."""
+    __tracebackhide__ = True
+    given = {leaf.dtype.part for leaf in f.inputs}
+    for name, true in truth.items():
+        own = ours[name].dtype
+        # No framework has complex numbers that narrow.
+        if own.part not in given and own is not true.dtype and not (own.is_complex and own.part is FLOAT32):
+            raise AssertionError(
+                f"{title}: {name}: dtypes differ: {own}, where the reference's follows its arguments'"
+                f" ({', '.join(sorted(map(str, given)))}). Pass check_dtype=False if that is meant"
+            )
+
+
+def output_names(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     """Trees that pair up name their leaves alike, unless a namedtuple faces a tuple."""
     return dict(zip((n for n in ours if n not in theirs), (n for n in theirs if n not in ours), strict=True))
 
 
-def shared_cotangents(
-    ours: Mapping[str, Leaf], true: Mapping[str, Leaf], differentiable: Mapping[str, bool]
-) -> dict[str, Array]:
+def compared_writes(
+    f: Program, ours: Call, reference: Program, theirs: Call, mutates: Any
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and buffers whose final values are results, and what is said of the other writes."""
+    own, other = ({leaf.name: leaf for leaf in program.leaves} for program in (f, reference))
+    named = set() if mutates is None else selected("mutates", mutates, list(own))
+    compared, skipped = [], {}
+    for name in dict.fromkeys([*ours.written, *theirs.written, *(name for name in own if name in named)]):
+        in_both = (name in own or name in ours.written) and (name in other or name in theirs.written)
+        is_buffer = name in own and own[name].role == "buffer"
+        if in_both and (name in named or is_buffer or (name in ours.written and name in theirs.written)):
+            compared.append(name)
+        else:
+            who = "f" if name in ours.written else "the reference"
+            skipped[f"a write to {name}"] = f"only {who} makes it; name the argument in mutates= to compare it"
+    return compared, skipped
+
+
+def shared_cotangents(ours: Mapping[str, Leaf], truth: Mapping[str, Leaf]) -> dict[str, Leaf]:
     rng = np.random.default_rng(0)
     found = {}
-    for name, leaf in true.items():
-        values = ours[name].dtype.round(random_factors(rng, leaf.values))
-        found[name] = np.where(np.isfinite(leaf.values) & differentiable[name], values, 0)
+    for name, leaf in truth.items():
+        values = ours[name].dtype.store(cotangent(rng, leaf.values))
+        values[~np.isfinite(leaf.values)] = 0
+        found[name] = Leaf(name, values, ours[name].dtype, role="seed")
     return found
-
-
-def _is_floating(leaf: Any) -> bool:
-    backend = owner(leaf)
-    if backend is None:
-        return isinstance(leaf, float | complex)
-    dtype = backend.describe(leaf)[0]
-    return dtype is not None and dtype.inexact
 
 
 def _kind(leaf: Any) -> str:

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._core import rounding
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, largest_finite
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, as_dtype, finite_size, largest_finite
 from ..._numerics.differences import Rounding, typical_size
+from ..._numerics.noise import noise as noise_of
 
 _Evaluate = Callable[[Sequence[Array]], Array]
 NOT_FLOAT64 = FLOAT32.eps / 64  # noise above this is not float64's
-DUST = 2.0**16 * FLOAT64.eps  # what may be left when large float64 terms cancel
+_DUST_SPREAD = 2.0**8  # between what cancelling terms leave at one point, and the most that they leave
 _Outputs = Sequence[tuple[DType, slice]]
 
 
-def nominal_rounding(base: Array, outputs: _Outputs) -> Rounding:
-    found = Rounding(*np.zeros((3, base.size)))
+def nominal_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, outputs: _Outputs) -> Rounding:
+    eps, floor, shared, terms = np.zeros((4, base.size))
+    # `1 - cos(x)` is small at small arguments, but its terms are as large as it is near 1.
+    near_one = evaluate([x / (largest_finite(x) or 1.0) for x in values])
     for dtype, span in outputs:
-        found.eps[span], found.floor[span] = dtype.eps, dtype.subnormal
-        found.shared[span] = dtype.eps * typical_size(base[span]) / 2
-    return found
+        eps[span], floor[span] = dtype.eps, dtype.subnormal
+        shared[span] = dtype.eps * typical_size(base[span]) / 2
+        terms[span] = np.maximum(finite_size(base[span]), largest_finite(near_one[span]) or typical_size(base[span]))
+    return Rounding(eps, floor, shared, terms, np.zeros(base.size, bool))
 
 
 def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, outputs: _Outputs) -> Rounding:
     """For a function of float64 arguments, which may round to less inside."""
-    found = nominal_rounding(base, outputs)
+    found = nominal_rounding(evaluate, values, base, outputs)
     noise, nearby = _noise(evaluate, values)
     levels = [_level(noise[span], base[span]) for _, span in outputs]
     sizes = [largest_finite(x) or 1.0 for x in values]
@@ -42,9 +46,11 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
             # Part float32 and part float64. Fine steps see the float64 part alone, and it looks perfectly smooth.
             eps = max(eps, FLOAT32.eps)
             found.floor[span] += eps * typical + 2 * np.minimum(noise[span], 16 * eps * typical)
-        if largest_finite(nearby[span]) < min(DUST, 16 * noise[span].max(initial=0)):
+        largest = largest_finite(nearby[span])
+        if largest < min(math.sqrt(FLOAT64.eps) * max(*sizes, largest_finite(base)), 16 * noise[span].max(initial=0)):
             # Nothing but the rounding of terms that cancel. Over a few ULPs that can look like a clean line.
-            found.floor[span] += DUST
+            found.floor[span] += _DUST_SPREAD * largest
+            found.is_dust[span] = True
         found.eps[span], found.shared[span] = eps, eps * typical / 2
     return found
 
@@ -52,14 +58,8 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
 def _noise(evaluate: _Evaluate, values: Sequence[Array]) -> tuple[Array, Array]:
     """Each output's noise, and its value, a little way off, where ties and kinks do not pass for noise."""
     rng = np.random.default_rng(0)
-    runs: list[Array] = []
-
-    def run(values: Sequence[Array]) -> list[Array]:
-        runs[:] = [evaluate(values)]
-        return runs.copy()
-
-    nudged = [rounding.jitter(x, FLOAT64, 2.0**-7, rng) for x in values]
-    return rounding.noise(run, nudged, FLOAT64, 2.0**-20, rng, 6)[0], runs[0]
+    nudged = [np.asarray(x * (1 - 2.0**-7 * rng.random(x.shape))) for x in values]  # a probability stays one
+    return noise_of(evaluate, nudged, rng), evaluate(nudged)
 
 
 def _level(noise: Array, outputs: Array) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType, finite_size
-from ..._core.rounding import JITTERS, jitter
+from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, finite_size, largest_finite
 from ..._core.tolerances import Amount, amount_for
+from ..._numerics import nearby
+from ..._numerics.budget import accumulator_share, rounding_share
 from ..._numerics.differences import Slopes
-from .subject import Subject, flat
+from .point import Point
 
 
 class WrongDerivative(Exception):
     """Carries a finding up to where the order and the chain of modes are known."""
 
-    def __init__(self, mode: str, headline: str, *lines: str, miss: float = math.inf) -> None:
+    def __init__(self, mode: str, headline: str, *lines: str) -> None:
         super().__init__(headline)
         self.mode, self.headline, self.lines = mode, headline, lines
-        self.miss = miss  # about how far one element of the derivative is off
 
 
 class CannotTell(Exception):
@@ -57,15 +57,15 @@ class Trial(NamedTuple):
         return abs(self.claimed - self.numeric) - self.gap if math.isfinite(self.claimed) else math.inf
 
 
-class Claim:
+class Rule:
     """One mode's derivative with respect to one input.
 
     Reverse mode answers for a cotangent, over the input; forward mode for a direction, over the outputs.
     """
 
-    def __init__(self, subject: Subject, index: int, mode: str, settings: Settings) -> None:
-        self.subject, self.index, self.mode, self.settings = subject, index, mode, settings
-        self.leaf = subject.program.inputs[index]
+    def __init__(self, point: Point, index: int, mode: str, settings: Settings) -> None:
+        self.point, self.index, self.mode, self.settings = point, index, mode, settings
+        self.leaf = point.program.inputs[index]
         self._last: tuple[Array, Array] | None = None
 
     def answer(self, question: Array) -> Array:
@@ -100,51 +100,57 @@ class Claim:
         # A constant in a formula need be no more exact than float32, unless the caller works in float64.
         each = self._rounding(question) + (2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)) * answer.max()
         atol, rtol = self.settings.explicit(self.leaf.dtype)
-        if trial.numeric == 0:  # a tail such as `1 + erf(x)` rounds to flat long before its derivative does
-            atol = max(atol or 0, 64 * self._eps if self._eps <= FLOAT32.eps else 4 * self._eps)
-        if self._eps >= FLOAT32.eps:  # in a saturated `1 - p` the rule keeps only the rounding of the 1
-            atol = max(atol or 0, (16 if self._eps < FLOAT16.eps else 2) * self._eps * self._unsaturated_slope)
-            if np.count_nonzero(direction) == 1:  # even if all of it is saturated; in a sum this would add up
-                atol = max(atol, 8 * FLOAT32.eps * self._natural_slope)
-        atol = (atol or 0) + self.subject.hidden.rules.get((self.mode, self.index), 0)
-        allowed = each + atol * np.abs(question).max() + (rtol or 0) * answer
-        if not trial.miss > trial.likely + dot(np.abs(other), allowed):
+        allowed = trial.likely + dot(np.abs(other), each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer)
+        if not trial.miss > allowed:
             return False
-        return trial.numeric != 0 or not self._is_dust(question, other, trial.claimed)
+        # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
+        if not trial.miss > allowed + self._share * norm(other * self._terms(question)):
+            return False
+        return trial.numeric != 0 or not self._is_dust(question, other)
 
-    def _is_dust(self, question: Array, other: Array, claimed: float) -> bool:
-        """Whether a small claim is the rounding of large terms that cancel, which any change reshuffles."""
-        if not abs(claimed) < math.sqrt(self._eps) * np.abs(question).max() * np.abs(other).sum():
+    def is_rounding(self, question: Array) -> bool:
+        """Whether the answer is zero but for rounding, or too small beside its terms to outlast theirs."""
+        answer = self.answer(question)
+        if (size := float(np.abs(answer).max())) <= 8 * self.noise(question):
+            return True
+        return size <= self._share * self._terms(question).max() or self._is_dust(question, np.sign(answer))
+
+    def _terms(self, question: Array) -> Array:
+        """How large each element of the answer is where nothing saturates."""
+        inputs = [nearby.Input(x, as_dtype(x.dtype), 0) for x in self.point.values]
+        terms = np.zeros_like(self.answer(question))
+        for weight, values in nearby.shrunk(inputs, np.random.default_rng(0)):
+            with contextlib.suppress(Exception):  # outside the function's domain
+                terms = np.maximum(terms, weight * finite_size(self._ask(question, values)))
+        return terms
+
+    def _is_dust(self, question: Array, other: Array) -> bool:
+        """Whether a small answer is the rounding of terms that cancel identically, which any change reshuffles."""
+        point, claimed = self.point, dot(other, self.answer(question))
+        size = max(largest_finite(point.base), *map(largest_finite, point.values))
+        if not abs(claimed) < math.sqrt(self._eps) * size * np.abs(question).max() * np.abs(other).sum():
             return False
         rng = np.random.default_rng(0)
-        for _ in range(JITTERS):
-            near = [jitter(x, FLOAT64, 8 * self._eps, rng) for x in self.subject.values]
-            if dot(other, self._ask(question * rng.uniform(1, 1.5), near)) / claimed < 0.25:
+        inputs = [nearby.Input(x, as_dtype(x.dtype), self._eps) for x in point.values]
+        for _, values in nearby.pairs(inputs, 0, rng):
+            if dot(other, self._ask(question * rng.uniform(1, 1.5), values)) / claimed < 0.25:
                 return True
         return False
 
-    @functools.cached_property
-    def _unsaturated_slope(self) -> float:
-        """The largest claimed, unless the outputs are too small for that."""
-        values, outputs = flat(self.subject.values[self.index]), self.subject.base
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (outputs if self.mode == "rev" else values).size)
-        claimed = self._ask(self.subject.cotangent(signs) if self.mode == "rev" else signs)
-        return min(float(finite_size(claimed).max()), self._natural_slope)
-
     @property
-    def _natural_slope(self) -> float:
-        """What the sizes of the outputs and the input suggest."""
-        reach = float(finite_size(self.subject.values[self.index]).max())
-        return float(finite_size(self.subject.base).max()) / max(1.0, reach)
+    def _share(self) -> float:
+        """Of its terms, what rounding may leave in the rule. A float32 part inside shows in `_eps`."""
+        dtype = self.point.dtype(self.index)
+        return accumulator_share(FLOAT32) if dtype.eps < FLOAT32.eps / 64 < self._eps else rounding_share(dtype)
 
     @property
     def _eps(self) -> float:
-        return max(self.subject.dtype(self.index).eps, float(self.subject.rounding.eps.max()))
+        return max(self.point.dtype(self.index).eps, float(self.point.rounding.eps.max()))
 
     def _rounding(self, question: Array) -> float:
         """What rounding may do to one element of the answer. More noise than the dtypes explain is a fault."""
         most = 16 * max(self._eps, self.leaf.dtype.eps, FLOAT32.eps) * float(finite_size(self.answer(question)).max())
-        return min(2 * self.noise(question), most) + 2 * self.subject.dtype(self.index).subnormal
+        return min(2 * self.noise(question), most) + 2 * self.point.dtype(self.index).subnormal
 
     def noise(self, question: Array) -> float:
         """The rule's rounding: it is linear, so scaling the question should only scale the answer."""
@@ -164,10 +170,10 @@ class Claim:
 
     def _ask(self, question: Array, values: Sequence[Array] | None = None) -> Array:
         if self.mode == "rev":
-            return self.subject.pull(question, values)[self.index]
+            return self.point.pull(question, values)[self.index]
         # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
         scale = 2.0 ** math.frexp(float(np.abs(question).max()))[1]
-        return self.subject.push(self.index, question / scale, values) * scale
+        return self.point.push({self.index: question / scale}, values) * scale
 
 
 def dot(weights: Array, values: Array) -> float:

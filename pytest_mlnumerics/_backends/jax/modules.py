@@ -1,0 +1,88 @@
+"""Runs an equinox or flax.nnx module with other arrays in place of its own. Neither library is imported here."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..protocols import Module, Slot
+
+
+def kind_of(value: Any) -> type[Module] | None:
+    if (equinox := sys.modules.get("equinox")) and (isinstance(value, equinox.Module) or is_state(value)):
+        return EquinoxModule
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(_owner(value), getattr(nnx, "Pytree", None) or nnx.Object):
+        return NnxModule
+    return None
+
+
+def adapt(value: Any) -> Module:
+    return EquinoxModule(value) if kind_of(value) is EquinoxModule else NnxModule(value)
+
+
+def is_state(value: Any) -> bool:
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(value, equinox.nn.State)
+
+
+class EquinoxModule(Module):
+    """An immutable pytree. Its arrays are parameters, and its Python numbers are settings."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        found, self._structure = jax.tree_util.tree_flatten_with_path(value)
+        self._leaves = {_dotted(path): leaf for path, leaf in found}
+        trainable = not is_state(value)
+        self.slots = {name: Slot(x, trainable, trainable) for name, x in self._leaves.items() if _is_array(x)}
+
+    def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
+        return self._structure.unflatten([*{**self._leaves, **arrays}.values()]), lambda: arrays
+
+
+class NnxModule(Module):
+    """Each run gets a clone, in which statistics and random streams may move."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._nnx = value, sys.modules["flax.nnx"]
+        self._graph, state = self._nnx.split(_owner(value))
+        self._structure = jax.tree_util.tree_structure(state)
+        self._leaves = _named(state)
+        parameters = _named(self._nnx.state(_owner(value), self._nnx.Param))
+        self.slots = {
+            name: Slot(x, name in parameters, name in parameters) for name, x in self._leaves.items() if _is_array(x)
+        }
+
+    def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
+        clone = self._nnx.merge(self._graph, self._structure.unflatten([*{**self._leaves, **arrays}.values()]))
+        called = getattr(clone, self.value.__name__) if inspect.ismethod(self.value) else clone
+        return called, lambda: _named(self._nnx.state(clone))
+
+    def restore(self) -> None:
+        """For a module that a function reaches by itself, and not through a clone."""
+        now = _named(self._nnx.state(_owner(self.value)))
+        if any(now.get(name) is not leaf for name, leaf in self._leaves.items()):
+            self._nnx.update(_owner(self.value), self._structure.unflatten(self._leaves.values()))
+
+
+def _dotted(path: Any) -> str:
+    """A name as torch writes it, so that a port pairs with its source."""
+    steps = (next(getattr(step, field) for field in ("name", "idx", "key") if hasattr(step, field)) for step in path)
+    return ".".join(str(step) for step in steps if step != "__self__")
+
+
+def _owner(value: Any) -> Any:
+    return value.__self__ if inspect.ismethod(value) else value
+
+
+def _named(state: Any) -> dict[str, Any]:
+    found = jax.tree_util.tree_flatten_with_path(state)[0]
+    return {".".join(str(step.key) for step in path if hasattr(step, "key")): leaf for path, leaf in found}
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)

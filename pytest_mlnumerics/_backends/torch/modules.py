@@ -1,0 +1,41 @@
+"""Runs a torch module with other tensors in place of its own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..protocols import Module, Slot
+
+
+class TorchModule(Module):
+    """The module itself is changed, since hooks, closures and compiled code all refer to it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        root = value.__self__ if inspect.ismethod(value) else value
+        slots: dict[str, Slot] = {}
+        # A tied tensor has one name and several places.
+        names: dict[int, str] = {}
+        self._places: list[tuple[str, Any, str]] = []
+        for prefix, part in root.named_modules():
+            for table in (part._parameters, part._buffers):
+                for key, tensor in table.items():
+                    if tensor is None:
+                        continue
+                    name = names.setdefault(id(tensor), f"{prefix}.{key}".replace("_orig_mod.", "").lstrip("."))
+                    if torch.nn.parameter.is_lazy(tensor):
+                        raise ValueError(
+                            f"the module's {name} has no values yet; call the module once before the check"
+                        )
+                    slots.setdefault(name, Slot(tensor, table is part._parameters, tensor.requires_grad))
+                    self._places.append((name, table, key))
+        self.slots = slots
+
+    def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
+        for name, table, key in self._places:
+            table[key] = arrays[name]
+        return self.value, lambda: {name: table.get(key) for name, table, key in self._places}

@@ -1,0 +1,163 @@
+"""Confirms the derivatives for many inputs at once, in float64, in a number of calls that does not grow with them.
+
+It only ever accepts. An input that it cannot confirm, whether wrong, rough or too faint, is examined alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
+from ..._numerics.differences import direction, typical_size
+from ..._numerics.nearby import random_factors
+from .point import Point, flat
+from .rules import norm
+from .search import SCREEN_LIMIT
+
+# Best for float64, then for float32 inside, and then for each of those near a kink.
+_STEPS = (2.0**-17, 2.0**-8, 2.0**-11, 2.0**-23)
+_LONGEST = 2.0**-6  # step of a faint input, which then moves by up to 6%
+_STRETCHES = 256  # of the outputs, whose sums give that many samples of the noise
+_SIGMAS = 4
+_SHARP, _BLUNT = 1e-6, 1e-3  # resolutions: of float64 throughout, and the worst that is accepted
+_ONE_ELEMENT = 0.05  # the error of one typical element that must show
+_FAINT = 2.0**-16  # of the strongest input's effect: 128 float32 eps, so that rounding alone stays below it
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """Differences along one direction, summed over each stretch of the weighted outputs."""
+
+    slopes: Array
+    noise: float  # of their sum
+
+
+def confirm(point: Point, modes: Sequence[str], rng: np.random.Generator) -> dict[int, float]:
+    """The resolution for each input whose derivative is certainly right."""
+    check = _JointCheck(point, modes, rng)
+    confirmed: dict[int, float] = {}
+    groups = [[index for index in point.program.checked if point.values[index].size]]
+    while groups:
+        group = groups.pop()
+        found = check.confirm(group)
+        confirmed |= found
+        rest = sorted(set(group) - set(found), key=check.strength)
+        if len(rest) > 1 and not found:
+            groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
+        elif rest and found:
+            groups.append(rest)
+    return confirmed
+
+
+class _JointCheck:
+    def __init__(self, point: Point, modes: Sequence[str], rng: np.random.Generator) -> None:
+        self._point, self._modes, self._rng = point, modes, rng
+        base, self._steps = point.base, list(_STEPS)
+        # Each output counts relative to its size, so that large ones do not drown small ones.
+        weights = random_factors(rng, base)
+        for span in point.spans:
+            weights[span] /= np.abs(base[span]) + (typical_size(base[span]) or 1.0)
+        self._weights = point.cotangent(weights / (typical_size(weights) or 1.0))
+        self._masked = None if np.isfinite(base).all() else ~np.isfinite(base)
+        self._starts = np.unique(np.linspace(0, base.size, _STRETCHES, endpoint=False).astype(int))
+        self._size = norm(self._weights * finite_size(base))
+        self._gradients = point.pull(self._weights) if "rev" in modes else {}
+        self._strengths = {i: self._strength(i, self._direction(i, relative=True)) for i in point.program.checked}
+
+    def strength(self, index: int) -> float:
+        """By how much the weighted sum moves when the input moves by its own size, according to the rule."""
+        return self._strengths[index]
+
+    def confirm(self, group: list[int]) -> dict[int, float]:
+        if not group or not all(math.isfinite(self.strength(index)) for index in group):
+            return {}
+        for step in list(self._steps):
+            if (found := self._at_step(group, step)) is not None:
+                if found:  # the likeliest for the next group too
+                    self._steps.sort(key=lambda other: other != step)
+                return found
+        return {}
+
+    def _at_step(self, group: list[int], step: float) -> dict[int, float] | None:
+        """None if this step is too noisy to tell."""
+        strongest = max(filter(math.isfinite, self._strengths.values()))
+        live = sorted(self.strength(i) for i in group if self.strength(i) > _FAINT * strongest)
+        target = live[len(live) // 2] if live else max(map(self.strength, group))
+        # An equal share for each input, by powers of two, which keep the steps exact.
+        boosts = {i: target / self.strength(i) if self.strength(i) else math.inf for i in group}
+        boosts = {i: 2.0 ** round(math.log2(min(max(k, FLOAT32.eps), _LONGEST / step))) for i, k in boosts.items()}
+        shares = {index: boosts[index] * self.strength(index) for index in group}
+        worst = 0.0
+        for along in self._directions(boosts):
+            reading = self._read(along, step)
+            tolerance = _SIGMAS * reading.noise
+            if not tolerance <= _BLUNT * max(*shares.values(), _FAINT * strongest * _LONGEST / step):
+                return None
+            # A constant in a formula need be no more exact than float32, unless the caller works in float64.
+            constants = 2 * min(self._point.coarsest.eps, FLOAT32.eps)
+            miss = max(miss - constants * size for miss, size in self._misses(along, reading))
+            if not miss <= tolerance:
+                return {} if tolerance <= _SHARP * target or miss > 16 * tolerance else None
+            worst = max(worst, tolerance)
+        found = {i: self._resolution(i, shares[i], worst, strongest, boosts[i] * step) for i in group}
+        return {index: resolution for index, resolution in found.items() if resolution is not None} or None
+
+    def _resolution(self, index: int, share: float, tolerance: float, strongest: float, step: float) -> float | None:
+        if share <= tolerance:
+            # Neither the rule nor a long step finds an effect, where other inputs show that one would be seen.
+            is_zero = step >= _LONGEST and self.strength(index) <= _FAINT * strongest and strongest > 0
+            return 0.0 if is_zero else None
+        size, resolution = self._point.values[index].size, tolerance / share
+        shows_one = size > SCREEN_LIMIT or resolution * math.sqrt(size) <= _ONE_ELEMENT
+        return resolution if resolution <= _BLUNT and shows_one else None
+
+    def _directions(self, boosts: Mapping[int, float]) -> Iterator[dict[int, Array]]:
+        """One after the other, to hold one at a time. In the last, the errors of a wrong factor add up."""
+        for relative, aligned in ((True, False), (False, False), (True, True)):
+            along = {index: self._direction(index, relative=relative, aligned=aligned) for index in boosts}
+            for index, boost in boosts.items():
+                along[index] *= boost if not aligned or self._rng.random() < 0.5 else -boost
+            yield along
+
+    def _direction(self, index: int, *, relative: bool, aligned: bool = False) -> Array:
+        values = flat(self._point.values[index])
+        signs = random_factors(self._rng, values)
+        if aligned and index in self._gradients:
+            signs = np.copysign(signs, self._gradients[index])
+        return direction(values, signs, FLOAT64, relative=relative)
+
+    def _strength(self, index: int, along: Array) -> float:
+        if self._gradients:
+            return norm(self._gradients[index] * along)
+        return norm(self._weights * self._point.push({index: along}))
+
+    def _sums(self, outputs: Array) -> Array:
+        outputs *= self._weights
+        if self._masked is not None:
+            outputs[self._masked] = 0
+        return np.add.reduceat(outputs, self._starts)
+
+    def _read(self, along: Mapping[int, Array], step: float) -> _Reading:
+        point = self._point
+        near, middle, far = (
+            self._sums(point.moved(along, k * step) - point.moved(along, -k * step)) / (2 * k * step) for k in (1, 2, 4)
+        )
+        fine, coarse = near + (near - middle) / 3, middle + (middle - far) / 3
+        return _Reading(fine, norm(fine - coarse) + FLOAT64.eps * self._size / step)
+
+    def _misses(self, along: Mapping[int, Array], reading: _Reading) -> Iterator[tuple[float, float]]:
+        """For each mode, how far the rule is from the differences, and the size of what it adds up."""
+        if self._gradients:
+            terms = [self._gradients[index] * vector for index, vector in along.items()]
+            claimed = sum(float(term.sum()) for term in terms)
+            yield abs(claimed - reading.slopes.sum()), math.hypot(*map(norm, terms)) + abs(claimed)
+        if "fwd" in self._modes:
+            # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
+            scale = 2.0 ** math.frexp(max(float(np.abs(vector).max()) for vector in along.values()))[1]
+            slopes = self._point.push({index: vector / scale for index, vector in along.items()}) * scale
+            size = norm(slopes * self._weights)
+            yield norm(self._sums(slopes) - reading.slopes) if math.isfinite(size) else math.inf, size

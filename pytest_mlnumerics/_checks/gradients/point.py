@@ -1,0 +1,120 @@
+"""A program at one point and in one precision, seen as a map between flat real vectors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..._compare.report import index_text
+from ..._core.dtypes import FLOAT64, Array, DType, widen
+from ..._execution.leaves import Leaf, coarsest
+from ..._execution.program import Program
+from ..._execution.runs import backward, evaluate, forward_mode
+from ..._numerics.differences import Rounding, Slopes, slopes
+from .rounding import measured_rounding, nominal_rounding
+
+
+def flat(values: Array) -> Array:
+    """In float64. A complex element becomes two real ones."""
+    return np.ascontiguousarray(widen(values)).reshape(-1).view(np.float64)
+
+
+def unflat(vector: Array, like: Array) -> Array:
+    vector = np.ascontiguousarray(vector)
+    return (vector.view(np.complex128) if like.dtype.kind == "c" else vector).reshape(like.shape)
+
+
+def element_name(leaf: Leaf, position: int) -> str:
+    element, part = divmod(position, 2) if leaf.dtype.is_complex else (position, None)
+    index = index_text(element, leaf.values.shape) if leaf.values.ndim else ""
+    return leaf.name + index + ("" if part is None else (".real", ".imag")[part])
+
+
+class Point:
+    """`precision` None means the caller's own dtypes. All outputs are joined in one vector, `base`."""
+
+    def __init__(self, program: Program, precision: DType | None, values: Sequence[Array] | None = None) -> None:
+        self.program, self.precision = program, precision
+        self._given = program.values if values is None else list(values)
+        self.outputs = list(evaluate(program, precision, self._given).values())
+        sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
+        self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+    @functools.cached_property
+    def values(self) -> list[Array]:
+        return list(map(widen, self._given))
+
+    @functools.cached_property
+    def base(self) -> Array:
+        return _joined([output.values for output in self.outputs])
+
+    def dtype(self, index: int) -> DType:
+        return self.program.inputs[index].dtype_in(self.precision).part
+
+    @property
+    def coarsest(self) -> DType:
+        return coarsest([*self.program.inputs, *self.outputs])
+
+    def output_name(self, position: int) -> str:
+        output, span = next(pair for pair in zip(self.outputs, self.spans, strict=True) if position < pair[1].stop)
+        return element_name(output, position - span.start)
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        """The outputs at other inputs, or NaN if those are outside the function's domain."""
+        try:
+            outputs = evaluate(self.program, self.precision, values).values()
+            return _joined([output.values for output in outputs]).reshape(self.base.shape)
+        except Exception:
+            return np.full_like(self.base, np.nan)
+
+    def moved(self, along: Mapping[int, Array], step: float) -> Array:
+        values = self.values.copy()
+        for index, direction in along.items():
+            moved = direction * step
+            moved += flat(values[index])
+            values[index] = unflat(moved, values[index])
+        return self.evaluate(values)
+
+    def slopes(self, along: Mapping[int, Array], steps: Sequence[float]) -> Slopes:
+        found = slopes(functools.partial(self.moved, along), self.base, steps, self.rounding)
+        found.error[np.isinf(self.base)] = 0  # a masked logit: constant, and never weighted
+        return found
+
+    def cotangent(self, weights: Array) -> Array:
+        """`weights` as the outputs' dtypes hold them, and 0 for an infinite output."""
+        weights = np.where(np.isfinite(self.base), weights, 0)
+        return _joined([y.dtype.part.round(weights[span]) for y, span in zip(self.outputs, self.spans, strict=True)])
+
+    def by_output(self, vector: Array) -> dict[str, Array]:
+        return {y.name: unflat(vector[span], y.values) for y, span in zip(self.outputs, self.spans, strict=True)}
+
+    def pull(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
+        """The rule's gradient of `weights @ outputs`, by input."""
+        gradients = backward(self.program, self.by_output(weights), self.precision, values or self._given).gradients
+        return {index: flat(gradients[self.program.inputs[index].name].values) for index in self.program.checked}
+
+    def push(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
+        """The rule's slope of every output along a direction."""
+        inputs = self.program.inputs
+        tangents = {inputs[index].name: unflat(vector, inputs[index].values) for index, vector in along.items()}
+        found = forward_mode(self.program, tangents, self.precision, values or self._given)[1]
+        return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in found.values()]), 0)
+
+    @functools.cached_property
+    def rounding(self) -> Rounding:
+        outputs = [(output.dtype, span) for output, span in zip(self.outputs, self.spans, strict=True)]
+        in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
+        return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
+
+    def seeds(self, vector: Array) -> dict[str, Leaf]:
+        """Cotangents in the outputs' dtypes."""
+        values = self.by_output(np.where(np.isfinite(self.base), vector, 0))
+        return {y.name: replace(y, values=y.dtype.store(values[y.name]), role="seed") for y in self.outputs}
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return flat(arrays[0]) if len(arrays) == 1 else np.concatenate([np.zeros(0), *map(flat, arrays)])

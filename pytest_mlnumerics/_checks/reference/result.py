@@ -1,0 +1,63 @@
+"""Turns a comparison into a result, or into the exception that reports it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..._compare.engine import apply_rule
+from ..._core import scope
+from ..._core.errors import InconclusiveCheck
+from ..._execution.checking import counted
+from ..._judging import wording
+from ..._judging.judge import OK, WRONG
+from .comparison import Comparison, Terms
+
+
+@dataclass(frozen=True)
+class ReferenceResult:
+    """What a reference check covered, and how sharply."""
+
+    checked: tuple[str, ...]  # every output, gradient, written argument and buffer that was compared
+    resolution: float  # the smallest relative error of a whole leaf that would have failed, where that is largest
+    used: float  # the largest error, as a share of its budget
+    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)  # what was left out, and why
+
+
+def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
+    __tracebackhide__ = True
+    findings = comparison.findings
+    statuses = {found.status for found in findings.values()}
+    if (margin := terms.options.margin) is not None:
+        for found in findings.values():
+            if found.expected.data.size:
+                apply_rule(found.actual, found.expected, found.rule, terms.options, found.extra())
+        margin.failed = bool(statuses - {OK})
+        scope.current.record(terms.title.partition(" ")[0], margin)
+    if statuses - {OK}:
+        notes = [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
+        lines = [*wording.rows(findings, comparison.baseline()), *notes]
+        text = [f"{terms.title}: {wording.headline(findings)}", *(f"  {line}" for line in lines)]
+        raise (AssertionError if WRONG in statuses else InconclusiveCheck)(
+            "\n".join(text + wording.worst_in_detail(findings))
+        )
+    cancelled = {
+        f"the power to judge {name}": f"it is the small rest of terms that cancel. {found.remark}"
+        for name, found in findings.items()
+        if found.remark
+    }
+    return ReferenceResult(
+        (*findings, *comparison.exact),
+        max((found.resolution for found in findings.values()), default=0.0),
+        max((found.used for found in findings.values()), default=0.0),
+        counted(comparison.skipped | cancelled),
+    )
+
+
+def merged(results: list[ReferenceResult]) -> ReferenceResult:
+    return ReferenceResult(
+        tuple(dict.fromkeys(name for result in results for name in result.checked)),
+        max(result.resolution for result in results),
+        max(result.used for result in results),
+        {what: why for result in results for what, why in result.skipped.items()},
+    )

@@ -1,0 +1,199 @@
+"""Decides for each result whether rounding explains its distance from the truth. See docs/error-model.md."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from .._backends.numpy.storage import HOST
+from .._backends.protocols import View
+from .._compare.elements import Rule, compared_blocks
+from .._compare.scale import largest_magnitude
+from .._core.dtypes import Array, DType, coarser, finite_size, widen
+from .._core.tolerances import Tolerance, default_rtol
+from .._execution.leaves import Leaf
+from .._numerics.budget import COARSEST, Limits, deviations
+from .sampling import Experiment, Watched, sample
+
+OK, WRONG, BIASED_BASELINE, TOO_NOISY, UNDEFINED = "ok", "wrong", "biased baseline", "too noisy", "undefined"
+_FIRST_LOOK = 1 << 16  # of a leaf's misses, where it is likely to be wrong and the worst will show that
+_LIKELY_WRONG = 0.5  # the share of a leaf's elements that miss, past which rounding is rarely the cause
+_PROBES = 4096  # elements, whose gain has a 64th of the noise of one
+_NONE = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What the results are held to."""
+
+    tolerance: Callable[[Leaf], tuple[DType, Tolerance]]
+    coarsest: DType  # of all that goes in, comes out, or is known to be used inside
+    factor: float = 2.0
+    equal_nan: bool = False
+    outliers: Callable[[int], int] = lambda _: 0
+    unbiased: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The verdict on one result."""
+
+    actual: View
+    expected: View
+    rule: Rule
+    status: str
+    used: float  # the largest error, as a share of its budget
+    resolution: float
+    missed: Array = field(default_factory=lambda: _NONE)  # the positions that miss the tolerance
+    explained: Array = field(default_factory=lambda: np.zeros(0))  # what rounding adds to it there
+    remark: str = ""
+    is_finite: bool = True
+
+    def extra(self) -> Array | None:
+        """`explained`, for every element."""
+        if not self.explained.size:
+            return None
+        extra = np.full(self.expected.shape, float(np.median(self.explained)))
+        extra.reshape(-1)[self.missed] = self.explained
+        return extra
+
+
+def judge(
+    ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
+) -> dict[str, Finding]:
+    """With no `experiment` the tolerance is the whole budget."""
+    findings = {name: _by_tolerance(ours[name], leaf, standard) for name, leaf in truth.items()}
+    doubtful = [
+        name
+        for name, found in findings.items()
+        if found.is_finite and found.actual.dtype.inexact and (found.status == WRONG or standard.unbiased)
+    ]
+    if experiment is None or not doubtful:
+        return findings
+    if not all(found.is_finite for found in findings.values()):
+        doubtful = doubtful[:8]  # the check has failed already
+    leaves = [*truth.values(), *(Leaf("", x.values, x.dtype) for x in experiment.inputs)]
+    size = functools.cache(lambda: max(largest_magnitude(_view(leaf.values, leaf)) for leaf in leaves))
+    measured: dict[str, Finding] = {}
+    for brief in (True, False):
+        chosen = {name: _worst(findings[name]) if brief else findings[name].missed for name in doubtful}
+        watched = {name: _watch(findings[name], truth[name], chosen[name]) for name in doubtful}
+        if not (samples := sample(experiment, watched)):
+            remark = "Rounding could not be measured: the functions raise at arguments a few eps away."
+            return findings | {name: replace(findings[name], remark=remark) for name in doubtful}
+        limits = Limits(standard.coarsest, standard.factor / 2, experiment.has_baseline)
+        for name in doubtful:
+            measured[name] = _by_samples(findings[name], watched.pop(name), samples, limits, standard, size)
+        doubtful = [name for name in doubtful if chosen[name].size < findings[name].missed.size]
+        if not doubtful or any(found.status == WRONG for found in measured.values()):
+            break
+    return findings | measured
+
+
+def _view(values: Array, like: Leaf, framework: str | None = None) -> View:
+    return View(values, HOST, like.dtype, values.shape, framework or like.backend.name, like.device or "cpu")
+
+
+def _by_tolerance(ours: Leaf, truth: Leaf, standard: Standard) -> Finding:
+    held, undefined = ours.dtype.store(truth.values), False
+    if truth.role == "gradient" and np.isnan(truth.values.sum()):
+        # Where the reference has no gradient, a number is not wrong.
+        lacking = np.isnan(truth.values) & np.isfinite(ours.values)
+        held, undefined = np.where(lacking, ours.values, held), bool(lacking.any())
+    actual, expected = _view(ours.values, ours), _view(held, ours, "the reference, as")
+    dtype, tolerance = standard.tolerance(ours)
+    rule = Rule.of(expected, dtype, tolerance, standard.equal_nan, measured=True)
+    missed, start, used, largest, is_finite = [_NONE], 0, 0.0, 0.0, True
+    for block in compared_blocks(actual, expected, rule) if held.size else ():
+        share = np.divide(block.error, block.allowed, out=np.zeros(block.error.shape), where=block.error > 0)
+        if (worst := float(share.max())) > 1:
+            missed.append(np.flatnonzero(share > 1) + start)
+            is_finite &= block.finite is None or bool(block.finite[share > 1].all())
+        sizes = np.abs(block.expected) if block.finite is None else finite_size(block.expected)
+        start, used, largest = start + share.size, max(used, worst), max(largest, float(sizes.max()))
+    positions = np.concatenate(missed)
+    passed = is_finite and positions.size <= standard.outliers(held.size)
+    resolution = 0.0
+    if largest and dtype.inexact:
+        at_largest = np.array([largest])
+        resolution = float((rule.allowed(at_largest) * rule.unit(at_largest))[0]) / largest
+        resolution = max(resolution, default_rtol(coarser(standard.coarsest, dtype)) if rule.scale else 0.0)
+    status = WRONG if not passed else UNDEFINED if undefined else OK
+    return Finding(actual, expected, rule, status, used, resolution, positions, is_finite=is_finite)
+
+
+def _errors(found: Finding, positions: Array) -> tuple[Array, Array]:
+    """The errors at some positions, and their tolerances."""
+    actual, expected = (widen(view.data.reshape(-1)[positions]) for view in (found.actual, found.expected))
+    return np.abs(actual - expected), found.rule.allowed(expected) * found.rule.unit(expected)
+
+
+def _worst(found: Finding) -> Array:
+    if found.missed.size <= max(_FIRST_LOOK, _LIKELY_WRONG * found.actual.data.size):
+        return found.missed
+    error, tolerance = _errors(found, found.missed)
+    return np.sort(found.missed[np.argpartition(tolerance / error, _FIRST_LOOK)[:_FIRST_LOOK]])
+
+
+def _watch(found: Finding, truth: Leaf, positions: Array) -> Watched:
+    error, tolerance = _errors(found, positions)
+    return Watched.of(found.actual.data, truth.values, positions, error + tolerance, _probes(found))
+
+
+def _probes(found: Finding) -> Array:
+    """The largest live element of each stretch, so that a sparse leaf is probed where it has values."""
+    sizes = finite_size(HOST.computable(found.expected.data)).reshape(-1)
+    sizes[sizes > largest_magnitude(found.expected)] = 0
+    length = -(-sizes.size // _PROBES)
+    whole = sizes.size // max(length, 1)
+    positions = (
+        sizes[: whole * length].reshape(whole, length).argmax(axis=1) + length * np.arange(whole) if whole else _NONE
+    )
+    live: Array = positions[sizes[positions] > 0]
+    # Where the truth is all zeros, the probes are there to tell whether it is so at any input.
+    return live if live.size else positions[np.isfinite(found.expected.data.reshape(-1)[positions])]
+
+
+def _by_samples(
+    found: Finding, watched: Watched, samples: int, limits: Limits, standard: Standard, size: Callable[[], float]
+) -> Finding:
+    probe, count = watched.probe, found.actual.data.size
+    is_dust = probe.is_dust(size())
+    if is_dust:
+        limits = limits._replace(dust_of=size())
+    error, tolerance = _errors(found, watched.positions)
+    explained, with_bias = watched.bounds(tolerance, deviations(count, samples), limits)
+    excused = standard.outliers(count)
+    used = float((error / (tolerance + explained)).max(initial=0)) if error.size else found.used
+    status, remark, resolution = OK, "", 0.0
+    if np.count_nonzero(error > tolerance + explained) > excused:
+        is_shared = np.count_nonzero(error > tolerance + with_bias) <= excused
+        status = BIASED_BASELINE if is_shared else WRONG
+    if not is_dust and probe.truth.any():
+        gain = probe.gain(found.resolution, limits)
+        used, resolution = max(used, abs(gain.error) / gain.limit if gain.error else 0.0), gain.limit
+        if abs(gain.error) > gain.limit and not excused:
+            status = BIASED_BASELINE if gain.is_shared and status != WRONG else WRONG
+            remark = f"As a whole it is {1 + gain.error:.4g} times the truth, where rounding explains {gain.limit:.2g}."
+        elif gain.limit > COARSEST and gain.measured > found.resolution and status == OK:
+            status, resolution = (OK, 0.0) if probe.is_cancelled else (TOO_NOISY, resolution)
+            remark = f"Its rounding would hide an error of {gain.limit:.0%}."
+        if standard.unbiased and status == OK and (bias := probe.bias(found.actual.dtype)):
+            status = WRONG
+            remark = (
+                f"Its errors are biased: their mean is {bias[0]:.2g} of the truth, and chance explains {bias[1]:.2g}."
+            )
+    if status == BIASED_BASELINE and not found.actual.data.any():  # no baseline excuses the loss of everything
+        status = WRONG
+    return replace(
+        found,
+        status=status,
+        used=used,
+        resolution=resolution,
+        missed=watched.positions,
+        explained=explained,
+        remark=remark,
+    )

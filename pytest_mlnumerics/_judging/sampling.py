@@ -1,0 +1,102 @@
+"""Runs each side again at nearby inputs, and keeps what that shows of the elements in doubt."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from .._core.dtypes import Array, DType, widen
+from .._execution.leaves import Leaf
+from .._numerics import nearby
+from .._numerics.budget import Bounds, Elements, Limits, Probe
+
+# From values for an experiment's inputs to the results, by name.
+Runner: TypeAlias = Callable[[Sequence[Array]], Mapping[str, Leaf]]
+_ENOUGH = 4  # samples. With fewer, a spread says nothing
+_SECOND_DIFFERENCE = 6**0.5  # the noise of `a + b - 2 * c`, in units of that of one
+
+
+@dataclass(frozen=True)
+class Experiment:
+    inputs: Sequence[nearby.Input]
+    ours: Runner
+    truth: Runner
+    baseline: Runner | None = None
+    truth_dtype: DType | None = None  # set if the truth is no wider than the baseline, and so is the baseline
+
+    @property
+    def has_baseline(self) -> bool:
+        return self.baseline is not None or self.truth_dtype is not None
+
+
+@dataclass(frozen=True)
+class Watched:
+    """One leaf's elements in doubt and its probes. A complex element counts as two real ones."""
+
+    positions: Array
+    probes: Array
+    parts: int
+    elements: Elements
+    probe: Probe
+    truth: tuple[Array, Array]
+
+    @classmethod
+    def of(cls, ours: Array, truth: Array, positions: Array, unit: Array, probes: Array) -> Watched:
+        parts = 2 if truth.dtype.kind == "c" else 1
+        here, there = _at(truth, positions), _at(truth, probes)
+        elements = Elements(here, _at(ours, positions) - here, np.repeat(unit, parts))
+        return cls(positions, probes, parts, elements, Probe(there, _at(ours, probes) - there), (here, there))
+
+    def pick(self, leaf: Leaf) -> tuple[Array, Array]:
+        return _at(leaf.values, self.positions), _at(leaf.values, self.probes)
+
+    def bounds(self, tolerance: Array, z: float, limits: Limits) -> Bounds:
+        found = self.elements.bounds(np.repeat(tolerance, self.parts), z, limits)
+        return found if self.parts == 1 else Bounds(*(np.hypot(part[::2], part[1::2]) for part in found))
+
+
+_Picked: TypeAlias = dict[str, tuple[Array, Array]]
+
+
+def sample(experiment: Experiment, watched: Mapping[str, Watched]) -> int:
+    """Fill `watched`, and return the number of samples: 0 if too few inputs were accepted."""
+    rng, count = np.random.default_rng(0), 0
+    far = nearby.FAR if experiment.truth_dtype is None else nearby.smooth_reach(experiment.truth_dtype)
+
+    def picked(runner: Runner, values: Sequence[Array]) -> _Picked:
+        results = runner(values)
+        return {name: leaf.pick(results[name]) for name, leaf in watched.items()}
+
+    mirrored: _Picked | None = None
+    for number, (near, values) in enumerate(nearby.pairs(experiment.inputs, far, rng)):
+        try:
+            truth, ours = picked(experiment.truth, values), picked(experiment.ours, values)
+            baseline = picked(experiment.baseline, values) if experiment.baseline else None
+        except Exception:  # these inputs are outside the function's domain
+            mirrored = None
+            continue
+        count += 1
+        for name, leaf in watched.items():
+            for part, keeper in enumerate((leaf.elements, leaf.probe)):
+                true, error = truth[name][part], None
+                if baseline is not None:
+                    error = baseline[name][part] - true
+                elif mirrored is not None:
+                    error = (true + mirrored[name][part] - 2 * leaf.truth[part]) / _SECOND_DIFFERENCE
+                keeper.add(true, ours[name][part], error, near=near)
+        mirrored = truth if experiment.truth_dtype and number % 2 == 0 else None
+    for weight, values in nearby.shrunk(experiment.inputs, rng):
+        with contextlib.suppress(Exception):
+            for name, (elements, probes) in picked(experiment.truth, values).items():
+                watched[name].elements.add_terms(weight * elements)
+                watched[name].probe.add_terms(weight * probes)
+    return count if count >= _ENOUGH else 0
+
+
+def _at(values: Array, positions: Array) -> Array:
+    picked = widen(values.reshape(-1)[positions])
+    return picked.view(picked.real.dtype)

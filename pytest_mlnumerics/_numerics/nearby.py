@@ -1,0 +1,88 @@
+"""The inputs at which rounding is sampled: a few eps away, a little farther, and shrunk. See docs/error-model.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, widen
+
+PAIRS = 8  # of samples. With 16, a bound for a million elements is 17 standard deviations; with 8 it would be 70
+NEAR = 2.0  # in eps: far enough that nearly every input rounds to another value
+FAR = 2.0**-6  # far enough that a sum with a much larger term rounds anew, and near enough to be the same problem
+# Down to where logits of 100 no longer saturate. Several, since an element may cancel by chance at any one.
+SHRINKS = (0.7, 0.45, 0.3, 0.18, 0.1, 0.06)
+
+
+class Input(NamedTuple):
+    values: Array
+    dtype: DType  # which must hold the moved values
+    eps: float  # of the coarsest rounding that it meets
+    is_seed: bool = False  # a cotangent or a tangent, in which the result is linear
+
+
+def random_factors(rng: np.random.Generator, like: Array, positive: float = 0.5) -> Array:
+    """Random signs, with sizes from 0.5 to 2: never so small that they hide an element."""
+    uniform = rng.random(like.shape) - (1 - positive)
+    real = np.asarray(uniform * np.where(uniform < 0, 1.5 / max(1 - positive, FLOAT64.eps), 1.5 / positive))
+    real += np.copysign(0.5, real)
+    return np.asarray(real + 1j * random_factors(rng, real, positive) if like.dtype.kind == "c" else real)
+
+
+def cotangent(rng: np.random.Generator, like: Array) -> Array:
+    """Signs, so that little cancels, and a mean, so that a lost sum over a wide row shows."""
+    return random_factors(rng, like, positive=0.75)
+
+
+def smooth_reach(dtype: DType) -> float:
+    """A move so small that a second difference shows rounding alone, with curvature far under the tolerance."""
+    return 2.0**-20 if dtype.eps < FLOAT32.eps else 2.0**-14
+
+
+def pairs(inputs: Sequence[Input], far: float, rng: np.random.Generator) -> Iterator[tuple[bool, list[Array]]]:
+    """Whether it is a near one, and the inputs, for each sample. Every second one mirrors the one before."""
+    for pair in range(PAIRS):
+        near = pair % 2 == 0
+        reaches = [NEAR * x.eps if near else max(NEAR * x.eps, far) for x in inputs]
+        seed = int(rng.integers(1 << 62))
+        for sign in (1, -1):
+            same = np.random.default_rng(seed)  # drawing again takes less memory than keeping the moves
+            yield near, [_moved(x, sign * reach, same) for x, reach in zip(inputs, reaches, strict=True)]
+
+
+def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[float, list[Array]]]:
+    """A weight, and inputs at which nothing saturates or cancels as it does at `inputs`.
+
+    The weight tempers a norm's gradient, which grows as its argument shrinks.
+    """
+    for shrink in SHRINKS:
+        factors = (
+            random_factors(rng, x.values.real) if x.is_seed else shrink * (0.6 + 0.8 * _uniform(rng, x)) for x in inputs
+        )
+        yield shrink**0.5, [_held(_computable(x) * k, x.dtype) for x, k in zip(inputs, factors, strict=True)]
+
+
+def _moved(x: Input, reach: float, rng: np.random.Generator) -> Array:
+    values = _computable(x)
+    moved = np.asarray(values * (_uniform(rng, x) * (2 * reach) - reach))
+    moved += values
+    if values.dtype.kind != "c":
+        # A probability or a cosine stays one, and an infinite fill stays what it is.
+        np.clip(moved, -1, 1, out=moved, where=np.abs(values) <= 1)
+        np.clip(moved, -x.dtype.largest, x.dtype.largest, out=moved)
+        np.copyto(moved, values, where=np.isinf(values))
+    return _held(moved, x.dtype)
+
+
+def _uniform(rng: np.random.Generator, x: Input) -> Array:
+    return np.asarray(rng.random(x.values.shape, np.float32))
+
+
+def _computable(x: Input) -> Array:
+    return x.values.astype(np.float32) if x.values.itemsize < 4 else widen(x.values)
+
+
+def _held(values: Array, dtype: DType) -> Array:
+    return dtype.store(np.asarray(values))
