@@ -9,7 +9,6 @@ import collections
 import concurrent.futures
 import itertools
 import multiprocessing
-import warnings
 
 import jax
 import jax.test_util
@@ -17,24 +16,13 @@ import numpy as np
 import torch
 from backward_ops import BUGS, OPS, TORCH, gradient, jax_op, plain_op, torch_op
 from tables import print_table, share
+from verdicts import verdict
 
-from pytest_mlnumerics import InconclusiveCheck, check_grads, check_reference
+from pytest_mlnumerics import check_grads, check_reference
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 SHAPES = ((4, 6), (100, 250))
 MAGNITUDES = (1e-6, 1e-2, 1.0, 1e2)
-
-
-def verdict(check):
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            check()
-    except InconclusiveCheck:
-        return "inconclusive"
-    except (AssertionError, torch.autograd.gradcheck.__globals__["GradcheckError"]):
-        return "fail"
-    return "pass"
 
 
 def matters(name, bug, x):
@@ -110,7 +98,7 @@ def run_case(job):
     if not torch_op(name)(x).isfinite().all():
         return []  # the result does not fit the dtype
     return [
-        (section, checker, bug, verdict(check), f"{name} {dtype} {shape} {magnitude:g} seed {number}")
+        (section, checker, bug, verdict(check)[0], f"{name} {dtype} {shape} {magnitude:g} seed {number}")
         for bug in (None, *(bug for bug in BUGS if matters(name, bug, x)))
         for section in sections
         for checker, check in checks(name, bug, x, section, with_jax).items()

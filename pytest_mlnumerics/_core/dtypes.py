@@ -67,6 +67,12 @@ class DType:
         """The NumPy dtype that holds these values."""
         return _numpy_dtype("complex64" if self.name == "complex32" else self.name)
 
+    def in_precision(self, precision: DType | None) -> DType:
+        """Widened to float32 or float64, or to their complex kin. It is never narrowed."""
+        if precision is None or precision.eps >= self.eps:
+            return self
+        return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.is_complex else precision
+
     def round(self, values: Array) -> Array:
         """Wide `values`, moved to the nearest that this dtype holds."""
         if self.eps <= FLOAT64.eps:

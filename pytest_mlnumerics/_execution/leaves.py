@@ -42,18 +42,13 @@ class Leaf:
             name, values, dtype or as_dtype(values.dtype), backend, device, None, backend.placement(array), **fields
         )
 
-    def dtype_in(self, precision: DType | None) -> DType:
-        if precision is None or precision.eps >= self.dtype.eps:
-            return self.dtype
-        return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.dtype.is_complex else precision
-
     def array(
         self, backend: Arrays, values: Array, precision: DType | None = None, layout: Layout | None = None
     ) -> Any:
         """`values` as a new array like this one."""
         if self.role == "number":
             return backend.from_number(values.item())
-        stored = np.asarray(values).astype(self.dtype_in(precision).numpy, order="C")
+        stored = np.asarray(values).astype(self.dtype.in_precision(precision).numpy, order="C")
         if backend is not self.backend:
             return backend.adopt(stored, None)
         return backend.adopt(stored, self.device, layout, self.placement)

@@ -108,7 +108,7 @@ def backward(
             leaf, gradient = program.inputs[index], found.pop()
             if gradient is None:
                 unconnected.add(leaf.name)
-            gradients[leaf.name] = derivative(replace(leaf, dtype=leaf.dtype_in(precision)), gradient)
+            gradients[leaf.name] = derivative(replace(leaf, dtype=leaf.dtype.in_precision(precision)), gradient)
         conjugated = {name: replace(g, values=autodiff.conjugate(g.values)) for name, g in reversed(gradients.items())}
         return Backward(outputs, conjugated, differentiable, unconnected)
 

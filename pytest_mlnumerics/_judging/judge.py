@@ -162,8 +162,7 @@ def _by_samples(
 ) -> Finding:
     probe, count = watched.probe, found.actual.data.size
     is_dust = probe.is_dust(size())
-    if is_dust:
-        limits = limits._replace(dust_of=size())
+    limits = limits._replace(pooled_noise=probe.pooled_noise, dust=probe.dust(size(), limits) if is_dust else 0.0)
     error, tolerance = _errors(found, watched.positions)
     explained, with_bias = watched.bounds(tolerance, deviations(count, samples), limits)
     excused = standard.outliers(count)
@@ -179,7 +178,7 @@ def _by_samples(
             status = BIASED_BASELINE if gain.is_shared and status != WRONG else WRONG
             remark = f"As a whole it is {1 + gain.error:.4g} times the truth, where rounding explains {gain.limit:.2g}."
         elif gain.limit > COARSEST and gain.measured > found.resolution and status == OK:
-            status, resolution = (OK, 0.0) if probe.is_cancelled else (TOO_NOISY, resolution)
+            status, resolution = (OK, 0.0) if probe.is_cancelled(limits.dtype) else (TOO_NOISY, resolution)
             remark = f"Its rounding would hide an error of {gain.limit:.0%}."
         if standard.unbiased and status == OK and (bias := probe.bias(found.actual.dtype)):
             status = WRONG

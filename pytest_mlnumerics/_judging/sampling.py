@@ -25,12 +25,13 @@ class Experiment:
     inputs: Sequence[nearby.Input]
     ours: Runner
     truth: Runner
+    wide: DType  # the truth's precision
     baseline: Runner | None = None
-    truth_dtype: DType | None = None  # set if the truth is no wider than the baseline, and so is the baseline
+    is_own_baseline: bool = False  # whether the truth is no wider than the baseline, and so is the baseline
 
     @property
     def has_baseline(self) -> bool:
-        return self.baseline is not None or self.truth_dtype is not None
+        return self.baseline is not None or self.is_own_baseline
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ _Picked: TypeAlias = dict[str, tuple[Array, Array]]
 def sample(experiment: Experiment, watched: Mapping[str, Watched]) -> int:
     """Fill `watched`, and return the number of samples: 0 if too few inputs were accepted."""
     rng, count = np.random.default_rng(0), 0
-    far = nearby.FAR if experiment.truth_dtype is None else nearby.smooth_reach(experiment.truth_dtype)
+    far = nearby.smooth_reach(experiment.wide) if experiment.is_own_baseline else nearby.FAR
 
     def picked(runner: Runner, values: Sequence[Array]) -> _Picked:
         results = runner(values)
@@ -88,12 +89,21 @@ def sample(experiment: Experiment, watched: Mapping[str, Watched]) -> int:
                 elif mirrored is not None:
                     error = (true + mirrored[name][part] - 2 * leaf.truth[part]) / _SECOND_DIFFERENCE
                 keeper.add(true, ours[name][part], error, near=near)
-        mirrored = truth if experiment.truth_dtype and number % 2 == 0 else None
+        mirrored = truth if experiment.is_own_baseline and number % 2 == 0 else None
     for weight, values in nearby.shrunk(experiment.inputs, rng):
         with contextlib.suppress(Exception):
             for name, (elements, probes) in picked(experiment.truth, values).items():
                 watched[name].elements.add_terms(weight * elements)
                 watched[name].probe.add_terms(weight * probes)
+    with contextlib.suppress(Exception):
+        # The largest of 8 differences of two runs is about twice the noise of one.
+        ratio = max(x.eps for x in experiment.inputs) / experiment.wide.eps / 2
+        nearest = nearby.within_ulps(experiment.inputs, experiment.wide, rng)
+        centre = picked(experiment.truth, next(nearest))
+        for values in nearest:
+            for name, found in picked(experiment.truth, values).items():
+                for part, keeper in enumerate((watched[name].elements, watched[name].probe)):
+                    keeper.add_wide_noise((found[part] - centre[name][part]) * ratio)
     return count if count >= _ENOUGH else 0
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from .._core.dtypes import Array, DType
-from .._execution.leaves import Leaf
+from .._execution.leaves import Leaf, coarsest
 from .._execution.program import Program
 from .._execution.runs import Backward, Call, backward, call
 from .._numerics.nearby import Input
@@ -114,10 +114,10 @@ def experiment(
 
     inputs = [Input(x.values, x.dtype, max(x.dtype.eps, eps)) for x in shared]
     inputs += [Input(u.values, u.dtype, max(u.dtype.eps, eps), is_seed=True) for u in cotangents.values()]
-    if baseline is not None and baseline.precision is truth.precision:
-        dtype = max((x.dtype for x in inputs), key=lambda dtype: dtype.eps, default=None)
-        return Experiment(inputs, runner(ours), runner(truth), None, dtype)
-    return Experiment(inputs, runner(ours), runner(truth), baseline and runner(baseline))
+    wide = truth.precision or coarsest(truth.program.inputs)
+    if baseline is None or baseline.precision is truth.precision:
+        return Experiment(inputs, runner(ours), runner(truth), wide, None, baseline is not None)
+    return Experiment(inputs, runner(ours), runner(truth), wide, runner(baseline))
 
 
 def with_loss_scale(variant: Variant, run: Callable[[Variant], Backward], exponent: int) -> tuple[Variant, Backward]:

@@ -77,7 +77,7 @@ class Elements:
     def __init__(self, truth: Array, error: Array, unit: Array) -> None:
         self._truth, self._signs, self._unit = truth, np.sign(error).astype(np.int8), unit
         self._own, self._relative, self._baseline, self._moves = (Moments(truth.size) for _ in range(4))
-        self._terms = finite_size(truth)
+        self._terms, self._wide_noise = finite_size(truth), np.zeros(truth.size, np.float32)
         self._recurs = self._flips = False
 
     def add(self, truth: Array, ours: Array, baseline_error: Array | None, *, near: bool) -> None:
@@ -95,20 +95,31 @@ class Elements:
     def add_terms(self, results: Array) -> None:
         np.maximum(self._terms, finite_size(results), out=self._terms)
 
+    def add_wide_noise(self, noise: Array) -> None:
+        np.maximum(self._wide_noise, np.minimum(finite_size(noise) / self._unit, 1e18), out=self._wide_noise)
+
     def bounds(self, tolerance: Array, z: float, limits: Limits) -> Bounds:
         """`z` comes from `deviations`."""
         baseline, own = self._baseline, self._own
         sensitivity = self._moves.rms / 2
-        steady = limits.steady(self._terms) / self._unit
+        size, ceiling = np.abs(self._truth) / self._unit, rounding_share(limits.dtype) * self._terms / self._unit
+        # An element that is smaller than the rounding of its terms may be lost, as in a saturated `1 - p`.
+        steady = np.maximum(limits.steady(self._terms) / self._unit, np.where(size <= ceiling, 2 * size, 0))
         # Our own noise counts as far as a backward-stable method, or the rounding of the terms, could have it.
         noise = np.minimum(own.spread, np.where(self._truth == 0, np.inf, self._relative.spread))
-        noise = np.minimum(noise, np.maximum(sensitivity, steady / z))
-        ceiling = np.maximum(rounding_share(limits.dtype) * self._terms / self._unit, 2 * baseline.spread)
-        bias = np.abs(baseline.mean)
-        explained = limits.factor * (z * np.maximum(baseline.spread, noise) + steady + 2 * np.minimum(bias, ceiling))
+        inherent = np.maximum(self._wide_noise, limits.pooled_noise / self._unit)
+        noise = np.minimum(noise, np.maximum(np.maximum(sensitivity, inherent), steady / z))
+        bias, tolerance = np.abs(baseline.mean), tolerance / self._unit
+        steady += 2 * np.minimum(bias, np.maximum(ceiling, 2 * baseline.spread))
+        # The tolerance is an allowance for noise too, so the two do not simply add.
+        scatter = np.hypot(tolerance, limits.factor * z * np.maximum(baseline.spread, noise)) - tolerance
+        explained = scatter + limits.factor * steady
         # An error that the samples do not have, where the truth jumps, is this element's bad luck alone.
-        is_rare = own.rms <= tolerance / self._unit + explained
-        explained = np.where(is_rare, np.maximum(explained, limits.factor * z * sensitivity), explained)
+        is_rare = own.rms <= tolerance + explained
+        luck = limits.factor * np.maximum(z * sensitivity, ROUNDINGS * inherent)
+        explained = np.where(is_rare, np.maximum(explained, luck), explained)
+        if limits.dust:
+            explained = np.maximum(explained, 2 * size)
         if limits.dust and (self._flips or not self._recurs):
             dust = np.where(np.abs(own.mean) <= 2 * own.spread, limits.factor * limits.dust / self._unit, 0)
             explained = np.maximum(explained, dust)
@@ -121,18 +132,14 @@ class Limits(NamedTuple):
     dtype: DType  # the coarsest in the computation
     factor: float  # 1 by default
     has_baseline: bool
-    dust_of: float = 0.0  # the size of the other results and the arguments, if the truth is zero but for rounding
+    pooled_noise: float = 0.0  # see `Probe.wide_noise`
+    dust: float = 0.0  # what may be left, if the truth is zero but for rounding
 
     def steady(self, terms: Array) -> Array:
         """Rounding that is the same in every sample, as in a saturated `1 - p`. A baseline shows most of it."""
         if self.has_baseline:
             return accumulator_share(self.dtype) * terms
         return rounding_share(self.dtype) * terms + ROUNDINGS * self.dtype.subnormal
-
-    @property
-    def dust(self) -> float:
-        """What may be left where terms cancel identically, so that no run shows their size: half the digits."""
-        return math.sqrt(min(self.dtype.eps, FLOAT32.eps) if self.has_baseline else self.dtype.eps) * self.dust_of
 
 
 class Gain(NamedTuple):
@@ -152,9 +159,12 @@ class Probe:
     error: Array
     samples: list[tuple[Array, Array, Array, bool]] = field(default_factory=list)
     terms: Array = field(init=False)
+    # The noise that the truth would have in our dtype. It is no budget, and only caps the noise that we are seen to have.
+    wide_noise: Array = field(init=False)
+    _loudest: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.terms = finite_size(self.truth)
+        self.terms, self.wide_noise = finite_size(self.truth), np.zeros(self.truth.size)
 
     def add(self, truth: Array, ours: Array, baseline_error: Array | None, *, near: bool) -> None:
         finite = np.isfinite(truth)
@@ -165,16 +175,36 @@ class Probe:
     def add_terms(self, results: Array) -> None:
         np.maximum(self.terms, finite_size(results), out=self.terms)
 
+    def add_wide_noise(self, noise: Array) -> None:
+        np.maximum(self.wide_noise, finite_size(noise), out=self.wide_noise)
+        self._loudest.append(float(finite_size(noise).max(initial=0)))
+
+    @property
+    def pooled_noise(self) -> float:
+        """A lone rounding shows in only some elements, so each may have the noise of the upper quartile."""
+        return float(np.quantile(self.wide_noise, 0.75)) if self.wide_noise.size else 0.0
+
     def is_dust(self, size: float) -> bool:
         """Whether the truth is zero at any input, or only what its own rounding leaves of results of `size`."""
         if not (largest := float(self.terms.max(initial=0))):
             return True
+        point = float(np.abs(self.truth).max(initial=0))
+        if self._loudest and point <= min(_DUST * size, float(np.median(self._loudest))):
+            return True  # it is less than our dtype would leave of its terms
         runs = np.array([self.truth, *(sample[0] for sample in self.samples)]) / largest
         return largest <= _DUST * size and bool(runs.var(axis=0).sum() >= _UNSTEADY * (runs**2).mean(axis=0).sum())
 
-    @property
-    def is_cancelled(self) -> bool:
-        return bool(np.abs(self.truth).max(initial=0) <= CANCELLED * self.terms.max(initial=0))
+    def dust(self, size: float, limits: Limits) -> float:
+        """What may be left where terms cancel identically, so that no result shows their size.
+
+        It is half the digits of `size`, or what the truth's noise says of them.
+        """
+        eps = min(limits.dtype.eps, FLOAT32.eps) if limits.has_baseline else limits.dtype.eps
+        return max(math.sqrt(eps) * size, float(self.wide_noise.max(initial=0)) / CANCELLED)
+
+    def is_cancelled(self, dtype: DType) -> bool:
+        terms = max(self.terms.max(initial=0), self.pooled_noise / dtype.eps / ROUNDINGS)
+        return bool(np.abs(self.truth).max(initial=0) <= CANCELLED * terms)
 
     def gain(self, tolerance: float, limits: Limits) -> Gain:
         """The least-squares factor of the truth in the errors. Noise averages out of it, and a bug does not."""
@@ -186,7 +216,10 @@ class Probe:
         moves = (truths - point)[[sample[3] for sample in self.samples]]
         moved = math.sqrt(((moves @ point) ** 2).mean()) / (point @ point) if len(moves) else 0.0
         terms, weights = self.terms / scale, np.abs(point) / (point @ point)
-        spread = min(_spread(gains), max(2 * _spread(shared), moved, weights @ (limits.steady(self.terms) / scale)))
+        inherent = weights @ ((limits.steady(self.terms) + np.maximum(self.wide_noise, limits.pooled_noise)) / scale)
+        # What is left of terms that cancel comes in steps, and is mostly the same, so that a median would see none.
+        own_spread = gains.std() if self.is_cancelled(limits.dtype) else _spread(gains)
+        spread = min(own_spread, max(2 * _spread(shared), moved, inherent))
         # Noise that cuts a path, as at a relu, takes its own power from the gain.
         residues = (own - gains[:, None] * truths, 2 * (baseline - shared[:, None] * truths), moves)
         own_power, *allowed_powers = (float(np.median((r**2).sum(axis=1))) if len(r) else 0.0 for r in residues)

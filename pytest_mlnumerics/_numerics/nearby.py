@@ -13,7 +13,8 @@ PAIRS = 8  # of samples. With 16, a bound for a million elements is 17 standard 
 NEAR = 2.0  # in eps: far enough that nearly every input rounds to another value
 FAR = 2.0**-6  # far enough that a sum with a much larger term rounds anew, and near enough to be the same problem
 # Down to where logits of 100 no longer saturate. Several, since an element may cancel by chance at any one.
-SHRINKS = (0.7, 0.45, 0.3, 0.18, 0.1, 0.06)
+SHRINKS = (0.85, 0.55, 0.35, 0.2, 0.12, 0.07)
+_SPARED = 3
 
 
 class Input(NamedTuple):
@@ -52,14 +53,32 @@ def pairs(inputs: Sequence[Input], far: float, rng: np.random.Generator) -> Iter
             yield near, [_moved(x, sign * reach, same) for x, reach in zip(inputs, reaches, strict=True)]
 
 
+def within_ulps(inputs: Sequence[Input], wide: DType, rng: np.random.Generator) -> Iterator[list[Array]]:
+    """A centre in a wider dtype, and then inputs within one of its eps of that.
+
+    They are so near each other that a float32 part of a float64 run hardly ever sees a change. The centre uses every
+    bit, or it could lie just where float32 rounds the other way.
+    """
+    held = [Input(widen(x.values), x.dtype.in_precision(wide), wide.eps) for x in inputs]
+    held = [x._replace(values=_moved(x, wide.eps**0.75, rng)) for x in held]
+    yield [x.values for x in held]
+    for _ in range(PAIRS):
+        yield [_moved(x, wide.eps, rng) for x in held]
+
+
 def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[float, list[Array]]]:
     """A weight, and inputs at which nothing saturates or cancels as it does at `inputs`.
 
     The weight tempers a norm's gradient, which grows as its argument shrinks.
     """
-    for shrink in SHRINKS:
+    arguments = [index for index, x in enumerate(inputs) if not x.is_seed]
+    # One input may saturate the function while another multiplies what is left, as the keys and values of attention do.
+    spared = arguments[-_SPARED:] if len(arguments) > 1 else []
+    for shrink, kept in (*((shrink, None) for shrink in SHRINKS), *((SHRINKS[-2], index) for index in spared)):
+        scales = [1.0 if index == kept else shrink for index in range(len(inputs))]
         factors = (
-            random_factors(rng, x.values.real) if x.is_seed else shrink * (0.6 + 0.8 * _uniform(rng, x)) for x in inputs
+            random_factors(rng, x.values.real) if x.is_seed else scale * (0.6 + 0.4 * _uniform(rng, x))
+            for x, scale in zip(inputs, scales, strict=True)
         )
         yield shrink**0.5, [_held(_computable(x) * k, x.dtype) for x, k in zip(inputs, factors, strict=True)]
 

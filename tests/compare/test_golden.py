@@ -6,7 +6,7 @@ import pytest
 import safetensors
 import torch
 
-from pytest_mlnumerics._checks.reference import golden_file
+from pytest_mlnumerics._compare import golden_file
 from pytest_mlnumerics._compare.golden import check_golden, golden_path
 from pytest_mlnumerics._core import dtypes
 

@@ -164,7 +164,9 @@ def test_trees_integers_and_dtypes():
 
     args = ({"x": torch.randn(3, 5)},)
     check_reference(top, top, args)
-    assert "output['index'] must match exactly" in failure(lambda x: top(x, 1), top, args, atol=5)
+    assert "output['index'] must match exactly" in failure(lambda x: top(x, 1), top, args, rtol=0.5)
+    assert "output['index']" in check_reference(lambda x: top(x, 1), top, args, atol=1).checked
+    assert "output['index'] must match" in failure(lambda x: top(x, 2), top, args, atol=1)
     assert "dtypes differ" in failure(lambda x: x.double(), lambda x: x, torch.ones(2))
     assert "shapes differ" in failure(lambda x: x[None], lambda x: x, torch.ones(2))
 

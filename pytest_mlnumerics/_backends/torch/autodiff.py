@@ -70,7 +70,7 @@ class TorchAutodiff(Autodiff):
 
     def writable(self, array: torch.Tensor) -> torch.Tensor:
         # autograd forbids writing to a leaf, so hand over a copy that lies in memory the same way.
-        if not (array.requires_grad and array.is_leaf):
+        if not array.requires_grad:
             return array
         layout = ARRAYS.layout(array)
         if layout is None:

@@ -21,6 +21,7 @@ from .ties import has_entangled_ties
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
 _LUCK = 1e-9
 _SEARCHES = 4
+_FEW = 8
 _RADIAL, _UNIFORM = "the argument itself", "all elements together"
 
 
@@ -122,7 +123,7 @@ class _Examination:
             self._look_closer()
         if self.gross is not None:
             raise self.gross
-        return min(reading.resolution for reading in self.readings)
+        return min(reading.resolution for reading in self.readings) * (2 if self.signs.size < _FEW else 1)
 
     def run_keeping_ties(self) -> None:
         """Raise what is certainly wrong along the directions in which equal elements move alike."""
@@ -254,11 +255,14 @@ class _Examination:
 
     def _note_gross_miss(self, rule: Rule, reading: Reading, weights: Array, trial: Trial) -> None:
         """A sum can be plainly wrong although no single element moves it by more than its rounding."""
-        # Across several kinks the one-sided slopes do not bound a valid gradient, and one output may be unlucky.
-        lone = np.count_nonzero(weights) == 1 < weights.size
+        # Across several kinks the one-sided slopes do not bound a valid gradient, and a few outputs may be unlucky.
+        count = np.count_nonzero(weights)
+        lone = count == 1 < weights.size or count < min(_FEW, weights.size / _FEW)
         if self.gross or trial.gap or (lone and self.dtype is not FLOAT64):
             return
-        trial = trial._replace(likely=trial.bound * (2 if np.count_nonzero(weights) < 8 else 1))
+        # The estimate of an error is itself unsure if it comes from few outputs, or is as large as the slope.
+        is_unsure = count < _FEW or trial.bound > abs(trial.numeric) > 0
+        trial = trial._replace(likely=trial.bound * (2 if is_unsure else 1))
         if rule.is_refuted(weights, reading.along, trial):
             where = f"no single element stands out; measured along {reading.name}"
             self.gross = search.wrong(rule, weights, reading.along, trial, where)

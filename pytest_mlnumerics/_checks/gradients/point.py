@@ -53,7 +53,7 @@ class Point:
         return _joined([output.values for output in self.outputs])
 
     def dtype(self, index: int) -> DType:
-        return self.program.inputs[index].dtype_in(self.precision).part
+        return self.program.inputs[index].dtype.in_precision(self.precision).part
 
     @property
     def coarsest(self) -> DType:

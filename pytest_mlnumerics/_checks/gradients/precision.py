@@ -26,9 +26,15 @@ _APART = 4  # inputs, up to which forward mode takes them one by one
 
 
 def judged(
-    own: Point, ours: Run, truth: Run, seeds: Mapping[str, Leaf], settings: Settings | None = None, rtol: float = 0.0
+    own: Point,
+    ours: Run,
+    truth: Run,
+    seeds: Mapping[str, Leaf],
+    precision: DType | None = None,
+    settings: Settings | None = None,
+    rtol: float = 0.0,
 ) -> dict[str, Finding]:
-    """The error model's findings on two ways to compute the same thing. There is no baseline."""
+    """The error model's findings on two ways to compute the same thing, the second in `precision`."""
     program, dtype = own.program, own.coarsest
     split, at_point = len(program.inputs), [*program.values, *(leaf.values for leaf in seeds.values())]
 
@@ -50,7 +56,7 @@ def judged(
     atol, own_rtol = settings.explicit(dtype) if settings else (None, None)
     inputs = [Input(x.values, x.dtype, dtype.eps, x.role == "seed") for x in (*program.inputs, *seeds.values())]
     is_measured = atol is None and (own_rtol is None or own_rtol >= dtype.eps)
-    experiment = Experiment(inputs, runner(ours), runner(truth)) if is_measured else None
+    experiment = Experiment(inputs, runner(ours), runner(truth), precision or dtype) if is_measured else None
     return judge(found, true, Standard(tolerance, dtype, equal_nan=True), experiment)
 
 
@@ -99,7 +105,7 @@ def outputs_differ(own: Point, wide: Point, *, grossly: bool) -> bool:
     if grossly and not error.max() > size.max() / 2:
         return False
     ours, truth = (functools.partial(lambda p, x, _: evaluate(own.program, p, x), p) for p in (None, wide.precision))
-    return any(found.status == WRONG for found in judged(own, ours, truth, {}, rtol=own.coarsest.eps).values())
+    return any(found.status == WRONG for found in judged(own, ours, truth, {}, wide.precision, rtol=own.coarsest.eps).values())
 
 
 def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf]) -> None:
@@ -150,7 +156,7 @@ def check_precision(own: Point, wide: Point, mode: str, settings: Settings, skip
     used = 0.0
     for seeds in questions:
         ours, truth = functools.partial(run, None), functools.partial(run, wide.precision)
-        for name, found in judged(own, ours, truth, seeds, settings).items():
+        for name, found in judged(own, ours, truth, seeds, wide.precision, settings).items():
             if found.status == WRONG:
                 of = (
                     name

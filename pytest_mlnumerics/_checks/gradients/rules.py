@@ -13,9 +13,11 @@ import numpy as np
 from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, finite_size, largest_finite
 from ..._core.tolerances import Amount, amount_for
 from ..._numerics import nearby
-from ..._numerics.budget import accumulator_share, rounding_share
+from ..._numerics.budget import CANCELLED, accumulator_share, rounding_share
 from ..._numerics.differences import Slopes
 from .point import Point
+
+_PART_FLOAT32 = 2.0**-40  # noise above this is more than float64's, even where a float32 part is nearly saturated
 
 
 class WrongDerivative(Exception):
@@ -98,9 +100,11 @@ class Rule:
         question, other = self._sides(weights, direction)
         answer = finite_size(self.answer(question))
         # A constant in a formula need be no more exact than float32, unless the caller works in float64.
-        each = self._rounding(question) + (2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)) * answer.max()
+        share = 2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)
         atol, rtol = self.settings.explicit(self.leaf.dtype)
-        allowed = trial.likely + dot(np.abs(other), each + (atol or 0) * np.abs(question).max() + (rtol or 0) * answer)
+        # A constant's error is the same in every element, and rounding is not.
+        steady = (atol or 0) * np.abs(question).max() + (share + (rtol or 0)) * answer
+        allowed = trial.likely + dot(np.abs(other), steady) + (self._rounding(question) + share * answer.max()) * norm(other)
         if not trial.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
@@ -109,11 +113,11 @@ class Rule:
         return trial.numeric != 0 or not self._is_dust(question, other)
 
     def is_rounding(self, question: Array) -> bool:
-        """Whether the answer is zero but for rounding, or too small beside its terms to outlast theirs."""
+        """Whether the answer is zero but for rounding, or the small rest of terms that cancel."""
         answer = self.answer(question)
         if (size := float(np.abs(answer).max())) <= 8 * self.noise(question):
             return True
-        return size <= self._share * self._terms(question).max() or self._is_dust(question, np.sign(answer))
+        return size <= CANCELLED * self._terms(question).max() or self._is_dust(question, np.sign(answer))
 
     def _terms(self, question: Array) -> Array:
         """How large each element of the answer is where nothing saturates."""
@@ -141,7 +145,7 @@ class Rule:
     def _share(self) -> float:
         """Of its terms, what rounding may leave in the rule. A float32 part inside shows in `_eps`."""
         dtype = self.point.dtype(self.index)
-        return accumulator_share(FLOAT32) if dtype.eps < FLOAT32.eps / 64 < self._eps else rounding_share(dtype)
+        return accumulator_share(FLOAT32) if dtype.eps < _PART_FLOAT32 < self._eps else rounding_share(dtype)
 
     @property
     def _eps(self) -> float:

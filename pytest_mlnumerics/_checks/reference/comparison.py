@@ -78,7 +78,7 @@ def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
     _check_forms(ours, results, reference, wanted, terms)
     cotangents = {name: u.values for name, u in reference.cotangents.items()}
     if reference.true_backward:
-        with blaming(f"{title}: the backward pass of f", ours):
+        with blaming(f"{title}: the backward pass", ours):
             exponent = _LOSS_SCALE if terms.autocast is FLOAT16 else 0
             ours, plain = with_loss_scale(ours, lambda scaled: scaled.backward(cotangents), exponent)
         strided = _strided(ours, cotangents, skipped)
