@@ -69,7 +69,11 @@ def function_checks(name, xp, dtype, seed):
 
     right, plain = twin(xp, reference, dtype, reference(*args)), compiled(reference)
     for bug in (None, *BUGS):
-        yield "check_reference", bug, lambda bug=bug: check_reference(compiled(planted(xp, right, bug, victim)), plain, args)
+        yield (
+            "check_reference",
+            bug,
+            lambda bug=bug: check_reference(compiled(planted(xp, right, bug, victim)), plain, args),
+        )
         # A straight-through estimator is not the derivative of its function.
         if bug in (None, *GRADIENT_BUGS) and name != "fake_quantisation":
             f = compiled(planted(xp, reference, bug, victim))
@@ -79,7 +83,11 @@ def function_checks(name, xp, dtype, seed):
             def mixed(*args, bug=bug):
                 return planted(xp, reference, bug if torch.is_autocast_enabled("cpu") else None, victim)(*args)
 
-            yield "check_autocast", bug, lambda f=mixed: check_autocast(f, [xp.array(x, "float32") for x in values], dtype)
+            yield (
+                "check_autocast",
+                bug,
+                lambda f=mixed: check_autocast(f, [xp.array(x, "float32") for x in values], dtype),
+            )
 
 
 class Planted(torch.nn.Module):
@@ -137,7 +145,9 @@ def main():
     names = [name for name in (*CASES, *MODELS) if (family(name) in TUNING) == (options.split == "tuning")]
     jobs = [
         (name, framework, dtype, seed, options.checks.split(","))
-        for name, framework, dtype, seed in itertools.product(names, options.frameworks.split(","), DTYPES, range(options.seeds))
+        for name, framework, dtype, seed in itertools.product(
+            names, options.frameworks.split(","), DTYPES, range(options.seeds)
+        )
         if name in CASES or framework == "torch"
     ]
     counts = collections.defaultdict(collections.Counter)
@@ -150,10 +160,17 @@ def main():
     rows = []
     for key, count in sorted(counts.items()):
         right, bugs = (sum(n for (buggy, _), n in count.items() if buggy == which) for which in (False, True))
-        cells = share(count[False, "pass"], right), count[False, "fail"], share(count[True, "fail"], bugs), count[True, "pass"]
+        cells = (
+            share(count[False, "pass"], right),
+            count[False, "fail"],
+            share(count[True, "fail"], bugs),
+            count[True, "pass"],
+        )
         rows.append([*key, *cells])
     print(f"{len(names)} references")
-    print_table(["check", "framework", "right: passes", "right: false alarms", "bugs: called wrong", "bugs: pass"], rows)
+    print_table(
+        ["check", "framework", "right: passes", "right: false alarms", "bugs: called wrong", "bugs: pass"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -87,7 +87,9 @@ def run_op(job):
                     outcome = verdict(lambda function=function, args=args: check_grads(function, args, modes="rev"))
                 except Exception as error:
                     outcome = "error", repr(error)
-                found.append((f"{op.full_name} #{index}", str(dtype).removeprefix("torch."), function is buggy, *outcome))
+                found.append(
+                    (f"{op.full_name} #{index}", str(dtype).removeprefix("torch."), function is buggy, *outcome)
+                )
     return found
 
 
@@ -102,7 +104,11 @@ def main():
         (number, options.samples)
         for number, op in enumerate(op_db)
         if op.supports_autograd
-        and (any(part in op.full_name for part in options.ops.split(",")) if options.ops else split_of(op) == options.split)
+        and (
+            any(part in op.full_name for part in options.ops.split(","))
+            if options.ops
+            else split_of(op) == options.split
+        )
     ]
     counts = collections.defaultdict(collections.Counter)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:

@@ -1,26 +1,24 @@
 """Time and memory beside the peers. Ours and the peer take turns, and each keeps its best time.
 
-Memory is the rise of the process's peak during one call, which only Linux lets a process reset.
-Arguments name the sections to run: large, small, start_up, gradients, strategies, cuda.
+Arguments name the sections to run: large, small, start_up, gradients, strategies, cuda, checks, checks_at_ten_times
+and gpt2.
 """
 
-import contextlib
-import ctypes
 import functools
 import os
-import re
 import subprocess
 import sys
 import tempfile
-import timeit
 from pathlib import Path
 
 import hypothesis.extra.numpy as hnp
 import jax
 import numpy as np
 import torch
+from check_speed import checks, checks_at_ten_times, gpt2
 from hypothesis import Phase, given, seed, settings
 from tables import print_table
+from timing import best_times, duration, extra_bytes, failing
 
 from pytest_mlnumerics import assert_close, available, check_grads
 from pytest_mlnumerics.strategies import tensors
@@ -28,27 +26,8 @@ from pytest_mlnumerics.strategies import tensors
 LARGE = 1 << 25
 
 
-def best_times(*calls, rounds=3, number=1):
-    times = [[timeit.timeit(call, number=number) / number for call in calls] for _ in range(rounds + 1)]
-    return [min(column) for column in zip(*times[1:], strict=True)]
-
-
 def extra_memory(call):
-    def kilobytes(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    except (OSError, AttributeError):
-        return "-"
-    before = kilobytes("VmRSS")
-    call()
-    return f"{(kilobytes('VmHWM') - before) / 1000:.0f} MB"
-
-
-def duration(seconds):
-    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
+    return f"{extra_bytes(call) / 1e6:.0f} MB"
 
 
 def race(work, peer_name, ours, peer, *args, memory=False, **timing):
@@ -69,15 +48,6 @@ def pair(size, dtype=torch.float32, device="cpu"):
     return (expected * (1 + torch.finfo(dtype).eps / 3) + expected * 1e-7).to(dtype), expected.to(dtype)
 
 
-def failing(check):
-    def fails(*args):
-        with contextlib.suppress(AssertionError):
-            check(*args)
-            raise SystemExit("this comparison should have failed")
-
-    return fails
-
-
 def growth(work, small, large):
     short, long = best_times(lambda: assert_close(*small), lambda: assert_close(*large))
     return [work, duration(long), f"itself on a tenth: {duration(short)}", f"{long / short:.1f}x the time", ""]
@@ -86,17 +56,15 @@ def growth(work, small, large):
 def large():
     import chex
 
-    checks = assert_close, torch.testing.assert_close
+    both = assert_close, torch.testing.assert_close
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         actual, expected = (x.view(4096, -1) for x in pair(LARGE, dtype))
         name = f"2^25 {str(dtype).removeprefix('torch.')}"
-        yield race(name, "torch", *checks, actual, expected, memory=True)
-        yield race(f"{name}, both transposed", "torch", *checks, actual.T, expected.T, memory=True)
-        yield race(
-            f"{name}, one transposed", "torch", *checks, actual.T.contiguous().T, expected, memory=True, rounds=3
-        )
+        yield race(name, "torch", *both, actual, expected, memory=True)
+        yield race(f"{name}, both transposed", "torch", *both, actual.T, expected.T, memory=True)
+        yield race(f"{name}, one transposed", "torch", *both, actual.T.contiguous().T, expected, memory=True, rounds=3)
         wide = (x.repeat_interleave(2, 1)[:, ::2] for x in (actual, expected))
-        yield race(f"{name}, every other column", "torch", *checks, *wide, memory=True)
+        yield race(f"{name}, every other column", "torch", *both, *wide, memory=True)
     actual, expected = pair(LARGE)
     arrays = actual.numpy(), expected.numpy()
     numpy_check = functools.partial(np.testing.assert_allclose, rtol=1e-5)
@@ -108,7 +76,7 @@ def large():
     one_off = actual.clone()
     one_off[LARGE // 3] += 1
     for name, wrong in (("one element", one_off), ("every element", 1.5 * actual)):
-        yield race(f"2^25 float32, failing in {name}", "torch", *map(failing, checks), wrong, expected, memory=True)
+        yield race(f"2^25 float32, failing in {name}", "torch", *map(failing, both), wrong, expected, memory=True)
     yield growth("ten times the elements", pair(LARGE // 2), pair(LARGE * 5))
 
 
@@ -147,8 +115,8 @@ def start_up():
 
 def gradients():
     x = torch.randn(4096, dtype=torch.float64, requires_grad=True)
-    checks = check_grads, torch.autograd.gradcheck
-    yield race("gradient of a softmax of 4,096", "torch", *checks, lambda x: x.softmax(-1), (x,), rounds=3)
+    both = check_grads, torch.autograd.gradcheck
+    yield race("gradient of a softmax of 4,096", "torch", *both, lambda x: x.softmax(-1), (x,), rounds=3)
     for rows in (100, 1000):
         check = functools.partial(check_grads, lambda x: x.softmax(-1), torch.randn(rows, 1000))
         yield [
@@ -179,9 +147,8 @@ def cuda():
 
 def main():
     torch.manual_seed(0)
-    sections = [
-        s for s in (large, small, start_up, gradients, strategies, cuda) if s.__name__ in sys.argv or not sys.argv[1:]
-    ]
+    known = large, small, start_up, gradients, strategies, cuda, gpt2, checks, checks_at_ten_times
+    sections = [section for section in known if section.__name__ in sys.argv or not sys.argv[1:]]
     print_table(["work", "ours", "peer", "ratio", "our extra memory"], (row for s in sections for row in s()))
 
 

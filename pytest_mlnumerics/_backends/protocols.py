@@ -203,6 +203,7 @@ class Autodiff(ABC):
 class Randomness(NamedTuple):
     rewind: Callable[[], None]
     has_moved: Callable[[], bool]
+    is_slow: bool = False
 
 
 class Slot(NamedTuple):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .. import _backends
 from .._core import scope
 from .._core.under_hypothesis import counted_example
 
@@ -34,9 +35,11 @@ def checking(title: str) -> Iterator[None]:
     __tracebackhide__ = True
     with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"):
         _running.append(_Progress(title, time.monotonic()))
+        randomness = _backends.autodiff("numpy").randomness(())
         try:
             yield
         finally:
+            randomness.rewind()
             if _running.pop().shown:
                 scope.current.show_progress("")
 

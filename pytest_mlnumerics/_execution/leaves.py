@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backends import NUMPY, owner
 from .._backends.protocols import Arrays
-from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype, coarser
+from .._core.dtypes import FLOAT64, Array, DType, as_dtype, coarser
 from .._core.layouts import Layout
 
 Selectors: TypeAlias = Sequence[int | str] | int | str | None

@@ -41,7 +41,9 @@ def make_plan(request: Request, framework: str | None = None, **options: Any) ->
         returned = {backend.name for _, leaf in output_trees.leaves(first.tree) if (backend := owner(leaf))}
         if program.framework == "numpy" and "jax" in returned:
             program = replace(program, framework="jax")
-        program = with_numbers_narrowed(program)
+        # NumPy's state is slow to read, so it is rewound after each run only for a function that draws from it.
+        randomness = tuple(state for state in program.randomness if state in first.drew or not state.is_slow)
+        program = with_numbers_narrowed(replace(program, randomness=randomness))
         return Plan(program, first, hidden_parameters(program), lambda: attempt(way | {"apart": True}))
 
     return first_that_works(ways(request, framework or request.framework, **options), attempt)

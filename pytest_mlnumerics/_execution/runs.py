@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import NUMPY, owner
+from .._backends import NUMPY, output_trees, owner
+from .._backends.protocols import Randomness
 from .._core.dtypes import Array, DType
 from .._core.layouts import named_layout
+from .._core.trees import render
 from .leaves import Leaf, same_bits
-from .program import Program, floating
+from .program import Program, floating, is_floating
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,9 @@ class Call:
 
     tree: Any
     outputs: dict[str, Leaf]  # the floating ones
+    others: dict[str, Any]
     written: dict[str, Leaf]  # the arguments, parameters and buffers that it changed, as it left them
-    drew: bool  # from a global generator
+    drew: tuple[Randomness, ...]  # the global generators that it moved
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ def call(program: Program, precision: DType | None = None, values: Sequence[Arra
             if name not in given or not same_bits(now, given[name][1].astype(now.dtype, copy=False)):
                 written[name] = Leaf.of(name, array, role=given[name][0].role if name in given else "argument")
         outputs = {name: Leaf.of(name, y) for name, y in floating(tree).items()}
-        return Call(tree, outputs, written, any(state.has_moved() for state in program.randomness))
+        others = {f"output{render(path)}": y for path, y in output_trees.leaves(tree) if not is_floating(y)}
+        return Call(tree, outputs, others, written, tuple(state for state in program.randomness if state.has_moved()))
 
 
 def evaluate(program: Program, precision: DType | None, values: Sequence[Array]) -> dict[str, Leaf]:

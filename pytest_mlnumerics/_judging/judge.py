@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -16,12 +15,15 @@ from .._core.dtypes import Array, DType, coarser, finite_size, widen
 from .._core.tolerances import Tolerance, default_rtol
 from .._execution.leaves import Leaf
 from .._numerics.budget import COARSEST, Limits, deviations
-from .sampling import Experiment, Watched, sample
+from .._numerics.nearby import PAIRS
+from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_truth
 
 OK, WRONG, BIASED_BASELINE, TOO_NOISY, UNDEFINED = "ok", "wrong", "biased baseline", "too noisy", "undefined"
 _FIRST_LOOK = 1 << 16  # of a leaf's misses, where it is likely to be wrong and the worst will show that
 _LIKELY_WRONG = 0.5  # the share of a leaf's elements that miss, past which rounding is rarely the cause
 _PROBES = 4096  # elements, whose gain has a 64th of the noise of one
+_FEW = 4  # samples: a near pair and a far one. With fewer, a spread says nothing
+_MARGIN = 2  # by which a spread from that few may be too small
 _NONE = np.zeros(0, np.int64)
 
 
@@ -76,21 +78,43 @@ def judge(
     if not all(found.is_finite for found in findings.values()):
         doubtful = doubtful[:8]  # the check has failed already
     leaves = [*truth.values(), *(Leaf("", x.values, x.dtype) for x in experiment.inputs)]
-    size = functools.cache(lambda: max(largest_magnitude(_view(leaf.values, leaf)) for leaf in leaves))
+    size = max(largest_magnitude(_view(leaf.values, leaf)) for leaf in leaves)
     measured: dict[str, Finding] = {}
     for brief in (True, False):
         chosen = {name: _worst(findings[name]) if brief else findings[name].missed for name in doubtful}
         watched = {name: _watch(findings[name], truth[name], chosen[name]) for name in doubtful}
-        if not (samples := sample(experiment, watched)):
-            remark = "Rounding could not be measured: the functions raise at arguments a few eps away."
-            return findings | {name: replace(findings[name], remark=remark) for name in doubtful}
-        limits = Limits(standard.coarsest, standard.factor / 2, experiment.has_baseline)
-        for name in doubtful:
-            measured[name] = _by_samples(findings[name], watched.pop(name), samples, limits, standard, size)
+        measured |= _measure(findings, watched, standard, experiment, size)
         doubtful = [name for name in doubtful if chosen[name].size < findings[name].missed.size]
         if not doubtful or any(found.status == WRONG for found in measured.values()):
             break
     return findings | measured
+
+
+def _measure(
+    findings: Mapping[str, Finding], watched: dict[str, Watched], standard: Standard, experiment: Experiment, size: float
+) -> dict[str, Finding]:
+    limits = Limits(standard.coarsest, standard.factor / 2, experiment.has_baseline)
+
+    def judged(name: str, samples: int, limits: Limits = limits) -> Finding:
+        return _by_samples(findings[name], watched[name], samples, limits, standard, size)
+
+    sample_truth(experiment, watched)
+    samples = 0
+    for samples in sample_errors(experiment, watched):
+        large = (name for name in watched if samples == _FEW and findings[name].actual.data.size > _FIRST_LOOK)
+        if steady := [name for name in large if watched[name].elements.are_steady]:
+            # An error that is the same in each sample, and wrong by a wide margin, needs no more of them.
+            lenient = limits._replace(factor=_MARGIN * limits.factor)
+            if plain := [name for name in steady if judged(name, 2 * PAIRS, lenient).status == WRONG]:
+                return {name: judged(name, 2 * PAIRS if name in plain else samples) for name in watched}
+    if samples < _FEW:
+        remark = "Rounding could not be measured: the functions raise at arguments a few eps away."
+        return {name: replace(findings[name], remark=remark) for name in watched}
+    found = {name: judged(name, samples) for name in watched}
+    failing = {name: leaf for name, leaf in watched.items() if found[name].status != OK}
+    if sample_absorbed(experiment, failing):
+        found |= {name: judged(name, samples) for name in failing}
+    return found
 
 
 def _view(values: Array, like: Leaf, framework: str | None = None) -> View:
@@ -158,11 +182,10 @@ def _probes(found: Finding) -> Array:
 
 
 def _by_samples(
-    found: Finding, watched: Watched, samples: int, limits: Limits, standard: Standard, size: Callable[[], float]
+    found: Finding, watched: Watched, samples: int, limits: Limits, standard: Standard, size: float
 ) -> Finding:
     probe, count = watched.probe, found.actual.data.size
-    is_dust = probe.is_dust(size())
-    limits = limits._replace(pooled_noise=probe.pooled_noise, dust=probe.dust(size(), limits) if is_dust else 0.0)
+    limits = probe.limits(limits, size)
     error, tolerance = _errors(found, watched.positions)
     explained, with_bias = watched.bounds(tolerance, deviations(count, samples), limits)
     excused = standard.outliers(count)
@@ -171,14 +194,14 @@ def _by_samples(
     if np.count_nonzero(error > tolerance + explained) > excused:
         is_shared = np.count_nonzero(error > tolerance + with_bias) <= excused
         status = BIASED_BASELINE if is_shared else WRONG
-    if not is_dust and probe.truth.any():
+    if not limits.dust and probe.truth.any():
         gain = probe.gain(found.resolution, limits)
         used, resolution = max(used, abs(gain.error) / gain.limit if gain.error else 0.0), gain.limit
         if abs(gain.error) > gain.limit and not excused:
             status = BIASED_BASELINE if gain.is_shared and status != WRONG else WRONG
             remark = f"As a whole it is {1 + gain.error:.4g} times the truth, where rounding explains {gain.limit:.2g}."
         elif gain.limit > COARSEST and gain.measured > found.resolution and status == OK:
-            status, resolution = (OK, 0.0) if probe.is_cancelled(limits.dtype) else (TOO_NOISY, resolution)
+            status, resolution = (OK, 0.0) if probe.is_cancelled(limits) else (TOO_NOISY, resolution)
             remark = f"Its rounding would hide an error of {gain.limit:.0%}."
         if standard.unbiased and status == OK and (bias := probe.bias(found.actual.dtype)):
             status = WRONG

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from .._core.dtypes import Array, DType, widen
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, widen
 from .._execution.leaves import Leaf
 from .._numerics import nearby
-from .._numerics.budget import Bounds, Elements, Limits, Probe
+from .._numerics.budget import Bounds, Elements, Limits
+from .._numerics.probe import Probe
 
 # From values for an experiment's inputs to the results, by name.
 Runner: TypeAlias = Callable[[Sequence[Array]], Mapping[str, Leaf]]
-_ENOUGH = 4  # samples. With fewer, a spread says nothing
 _SECOND_DIFFERENCE = 6**0.5  # the noise of `a + b - 2 * c`, in units of that of one
 
 
@@ -63,24 +64,36 @@ class Watched:
 _Picked: TypeAlias = dict[str, tuple[Array, Array]]
 
 
-def sample(experiment: Experiment, watched: Mapping[str, Watched]) -> int:
-    """Fill `watched`, and return the number of samples: 0 if too few inputs were accepted."""
-    rng, count = np.random.default_rng(0), 0
+def sample_truth(experiment: Experiment, watched: Mapping[str, Watched]) -> None:
+    """How large each element's terms are, and how noisy it is in the truth's own precision."""
+    rng = np.random.default_rng(0)
+    for weight, values in nearby.shrunk(experiment.inputs, rng):
+        with contextlib.suppress(Exception):  # these inputs may be outside the function's domain
+            for name, (elements, probes) in _picked(experiment.truth, values, watched).items():
+                watched[name].elements.add_terms(weight * elements)
+                watched[name].probe.add_terms(weight * probes)
+    with contextlib.suppress(Exception):
+        # The largest of 8 differences of two runs is about twice the noise of one.
+        ratio = max(x.eps for x in experiment.inputs) / experiment.wide.eps / 2
+        nearest = nearby.within_ulps(experiment.inputs, experiment.wide, rng)
+        centre = _picked(experiment.truth, next(nearest), watched)
+        for values in nearest:
+            for name, found in _picked(experiment.truth, values, watched).items():
+                for part, keeper in enumerate((watched[name].elements, watched[name].probe)):
+                    keeper.add_wide_noise((found[part] - centre[name][part]) * ratio)
+
+
+def sample_errors(experiment: Experiment, watched: Mapping[str, Watched]) -> Iterator[int]:
+    """Add the errors of both sides at nearby inputs, and yield the number of samples after each."""
     far = nearby.smooth_reach(experiment.wide) if experiment.is_own_baseline else nearby.FAR
-
-    def picked(runner: Runner, values: Sequence[Array]) -> _Picked:
-        results = runner(values)
-        return {name: leaf.pick(results[name]) for name, leaf in watched.items()}
-
-    mirrored: _Picked | None = None
-    for number, (near, values) in enumerate(nearby.pairs(experiment.inputs, far, rng)):
+    count, mirrored = 0, None
+    for number, (near, values) in enumerate(nearby.pairs(experiment.inputs, far, np.random.default_rng(1))):
         try:
-            truth, ours = picked(experiment.truth, values), picked(experiment.ours, values)
-            baseline = picked(experiment.baseline, values) if experiment.baseline else None
+            truth, ours = (_picked(runner, values, watched) for runner in (experiment.truth, experiment.ours))
+            baseline = _picked(experiment.baseline, values, watched) if experiment.baseline else None
         except Exception:  # these inputs are outside the function's domain
             mirrored = None
             continue
-        count += 1
         for name, leaf in watched.items():
             for part, keeper in enumerate((leaf.elements, leaf.probe)):
                 true, error = truth[name][part], None
@@ -90,21 +103,29 @@ def sample(experiment: Experiment, watched: Mapping[str, Watched]) -> int:
                     error = (true + mirrored[name][part] - 2 * leaf.truth[part]) / _SECOND_DIFFERENCE
                 keeper.add(true, ours[name][part], error, near=near)
         mirrored = truth if experiment.is_own_baseline and number % 2 == 0 else None
-    for weight, values in nearby.shrunk(experiment.inputs, rng):
+        yield (count := count + 1)
+
+
+def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> bool:
+    """Look for the rounding of a sum whose small term moves too little within ULPs to round anew."""
+    if not watched or experiment.wide is not FLOAT64:
+        return False
+    eps = max(x.eps for x in experiment.inputs)
+    for inside in (dtype for dtype in (FLOAT64, FLOAT32) if dtype.eps < eps):
         with contextlib.suppress(Exception):
-            for name, (elements, probes) in picked(experiment.truth, values).items():
-                watched[name].elements.add_terms(weight * elements)
-                watched[name].probe.add_terms(weight * probes)
-    with contextlib.suppress(Exception):
-        # The largest of 8 differences of two runs is about twice the noise of one.
-        ratio = max(x.eps for x in experiment.inputs) / experiment.wide.eps / 2
-        nearest = nearby.within_ulps(experiment.inputs, experiment.wide, rng)
-        centre = picked(experiment.truth, next(nearest))
-        for values in nearest:
-            for name, found in picked(experiment.truth, values).items():
-                for part, keeper in enumerate((watched[name].elements, watched[name].probe)):
-                    keeper.add_wide_noise((found[part] - centre[name][part]) * ratio)
-    return count if count >= _ENOUGH else 0
+            line = nearby.in_line(experiment.inputs, inside, np.random.default_rng(0))
+            runs = (_picked(experiment.truth, values, watched) for values in line)
+            for (down, centre), (_, up) in itertools.pairwise(itertools.pairwise(runs)):
+                for name, leaf in watched.items():
+                    for part, keeper in enumerate((leaf.elements, leaf.probe)):
+                        noise = (up[name][part] + down[name][part] - 2 * centre[name][part]) / _SECOND_DIFFERENCE
+                        keeper.add_absorbed_noise(noise * (eps / inside.eps))
+    return True
+
+
+def _picked(runner: Runner, values: Sequence[Array], watched: Mapping[str, Watched]) -> _Picked:
+    results = runner(values)
+    return {name: leaf.pick(results[name]) for name, leaf in watched.items()}
 
 
 def _at(values: Array, positions: Array) -> Array:

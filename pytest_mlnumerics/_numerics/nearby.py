@@ -15,6 +15,8 @@ FAR = 2.0**-6  # far enough that a sum with a much larger term rounds anew, and 
 # Down to where logits of 100 no longer saturate. Several, since an element may cancel by chance at any one.
 SHRINKS = (0.85, 0.55, 0.35, 0.2, 0.12, 0.07)
 _SPARED = 3
+# Steps whose square is under a dtype's eps, even times a logit of 50 squared.
+_STRAIGHT = {FLOAT64: 2.0**-32, FLOAT32: 2.0**-17}
 
 
 class Input(NamedTuple):
@@ -26,9 +28,11 @@ class Input(NamedTuple):
 
 def random_factors(rng: np.random.Generator, like: Array, positive: float = 0.5) -> Array:
     """Random signs, with sizes from 0.5 to 2: never so small that they hide an element."""
-    uniform = rng.random(like.shape) - (1 - positive)
-    real = np.asarray(uniform * np.where(uniform < 0, 1.5 / max(1 - positive, FLOAT64.eps), 1.5 / positive))
-    real += np.copysign(0.5, real)
+    real = np.asarray(rng.random(like.shape, np.float32))
+    real -= 1 - positive
+    real *= 1.5 / positive if positive == 0.5 else np.where(real < 0, np.float32(1.5 / (1 - positive)), np.float32(1.5 / positive))
+    real += np.copysign(np.float32(0.5), real)
+    real = real.astype(np.float64)
     return np.asarray(real + 1j * random_factors(rng, real, positive) if like.dtype.kind == "c" else real)
 
 
@@ -66,6 +70,15 @@ def within_ulps(inputs: Sequence[Input], wide: DType, rng: np.random.Generator) 
         yield [_moved(x, wide.eps, rng) for x in held]
 
 
+def in_line(inputs: Sequence[Input], inside: DType, rng: np.random.Generator) -> Iterator[list[Array]]:
+    """Evenly spaced points in float64, so close that second differences show the rounding of `inside` alone."""
+    held = [Input(widen(x.values), x.dtype.widened, FLOAT64.eps) for x in inputs]
+    seed, step = int(rng.integers(1 << 62)), _STRAIGHT[inside]
+    for offset in range(1, 7):
+        same = np.random.default_rng(seed)
+        yield [_moved(x, offset * step, same) for x in held]
+
+
 def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[float, list[Array]]]:
     """A weight, and inputs at which nothing saturates or cancels as it does at `inputs`.
 
@@ -85,13 +98,15 @@ def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[
 
 def _moved(x: Input, reach: float, rng: np.random.Generator) -> Array:
     values = _computable(x)
-    moved = np.asarray(values * (_uniform(rng, x) * (2 * reach) - reach))
-    moved += values
-    if values.dtype.kind != "c":
-        # A probability or a cosine stays one, and an infinite fill stays what it is.
-        np.clip(moved, -1, 1, out=moved, where=np.abs(values) <= 1)
-        np.clip(moved, -x.dtype.largest, x.dtype.largest, out=moved)
-        np.copyto(moved, values, where=np.isinf(values))
+    factors = _uniform(rng, x).astype(values.real.dtype, copy=False)
+    factors *= 2 * reach
+    factors += 1 - reach
+    moved = np.asarray(values * factors)
+    if values.dtype.kind != "c" and not x.is_seed and values.size:
+        # A probability or a cosine stays one, and a finite fill stays finite.
+        sizes, new_sizes = np.abs(values), np.abs(moved)
+        for limit in (1, x.dtype.largest) if not new_sizes.max() < x.dtype.largest else (1,):
+            np.copyto(moved, values, where=(new_sizes > limit) & (sizes <= limit))
     return _held(moved, x.dtype)
 
 

@@ -55,7 +55,7 @@ class JaxArrays(Arrays):
             # An array placed by hand refuses to meet one from elsewhere, so leave it free where that is the same.
             default = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
             placement = None if target == default else target
-        return jax.device_put(values, placement)
+        return jax.numpy.asarray(values) if placement is None else jax.device_put(values, placement)
 
     def placement(self, array: Any) -> Any:
         return array.sharding if _has_data(array) and array.committed else None

@@ -39,7 +39,7 @@ class NoAutodiff(Autodiff):
             if numpy_has_moved():  # setting it is slow
                 np.random.set_state(numpy)
 
-        return Randomness(rewind, lambda: random.getstate() != python or numpy_has_moved())
+        return Randomness(rewind, lambda: random.getstate() != python or numpy_has_moved(), is_slow=True)
 
     def lacks_mode(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError)

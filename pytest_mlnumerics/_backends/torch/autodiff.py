@@ -19,7 +19,8 @@ from .modules import TorchModule
 
 # How torch says that a rule is missing. A rule that is broken says other things, which may well mention "jvp".
 _NO_RULE = re.compile(
-    r"forward AD.*(does not|not) support|(does not|doesn't|not) support.* forward.(AD|mode)|must implement (either )?the (jvp|backward)"
+    r"forward AD.*(does not|not) support|(does not|doesn't|not) support.* forward.(AD|mode)"
+    r"|must implement (either )?the (jvp|backward)"
     r"|derivative for .* is not implemented|on Tensor that requires grad|support automatic differentiation"
     r"|no autograd formula was registered|jvp is not implemented|formula.* not implemented",
     re.IGNORECASE | re.DOTALL,

@@ -22,7 +22,7 @@ from ..._execution.plan import Plan, described, first_that_works, make_plan
 from ..._execution.prepare import Request
 from ..._execution.program import named_leaves
 from .derived import WithRule
-from .orders import MODES, GradientCheck, GradResult, exercise
+from .orders import MODES, GradientCheck, GradResult
 from .point import Point
 from .rules import CannotTell, Settings, WrongDerivative
 
@@ -123,7 +123,7 @@ def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err
         __tracebackhide__ = True
         plan = make_plan(request, numbers=request.framework != "torch", apart=True, **way)
         plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
-        return plan, {name: y.values for name, y in exercise(Point(plan.program, None), mode).outputs.items()}
+        return plan, {name: y.values for name, y in Point(plan.program, None).answer(mode, {}).outputs.items()}
 
     with checking(name):
         scope.current.gradient_checks += 1
@@ -150,7 +150,7 @@ def _differentiable_plan(request: Request) -> Plan:
         return _with_inputs(make_plan(request, "jax"))
     try:
         plan = make_plan(request, "jax", numbers=True)
-        first_that_works(MODES, lambda mode: exercise(Point(plan.program, None), mode))
+        first_that_works(MODES, lambda mode: Point(plan.program, None).answer(mode, {}))
         return _with_inputs(plan)
     except Exception as error:  # the Python floats may be settings, which the function cannot take as arrays
         plan = make_plan(request, "jax")

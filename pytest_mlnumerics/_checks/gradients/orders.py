@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,19 +13,19 @@ from ..._execution.connection import require_connection
 from ..._execution.leaves import Leaf
 from ..._execution.plan import described, widest
 from ..._execution.program import Program
-from ..._execution.runs import Backward, Call, backward, forward_mode
+from ..._execution.runs import Backward, Call
 from . import joint
 from .derived import Derivative, WithRule
 from .formula import check_formula
 from .point import Point, element_name, flat
-from .precision import check_outputs, check_precision, check_primal, outputs_differ
+from .precision import Exercise, check_outputs, check_precision, check_primal, outputs_differ, questions
 from .rules import CannotTell, Settings, WrongDerivative
 from .strides import check_layouts
 from .ties import check_ties_between_inputs
 
 MODES = {"fwd": "forward", "rev": "reverse"}
 # For each derivative of one order: itself, the modes that made it, and the modes that it supports.
-_Level = list[tuple[Point, tuple[str, ...], list[str]]]
+_Level = list[tuple[Point, tuple[str, ...], dict[str, Exercise]]]
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,6 @@ class GradResult:
     dtype: str  # in which the finite differences were taken
     resolution: float  # the smallest relative error of a whole derivative that the check could have seen
     skipped: Mapping[str, str] = field(default_factory=dict, compare=False)  # what was left out, and why
-
-
-def exercise(point: Point, mode: str) -> Backward:
-    """One run in `mode`. Forward mode gives outputs alone."""
-    __tracebackhide__ = True
-    program = point.program
-    if mode == "rev":
-        weights = 1 + np.sin(np.arange(point.base.size)) / 2  # unequal, or a softmax would have no gradient
-        return backward(program, {name: u.values for name, u in point.seeds(weights).items()}, point.precision)
-    tangents = {program.inputs[i].name: np.ones_like(program.inputs[i].values) for i in program.checked}
-    return Backward(forward_mode(program, tangents, point.precision)[0], {}, set(), set())
 
 
 @dataclass
@@ -73,8 +62,8 @@ class GradientCheck:
         own = Point(program, None)
         if not own.base.size:
             raise ValueError("nothing to differentiate: the function returns no floating element")
-        runs = self._supported(own, self.modes or MODES, ())
-        level: _Level = [(own, (), list(runs))]
+        level: _Level = [(own, (), self._supported(own, self.modes or MODES, ()))]
+        runs = {mode: exercise.first for mode, exercise in level[0][2].items()}
         for order in range(1, self.order + 1):
             for point, chain, modes in level:
                 with _naming(chain), _blaming_detached(point, runs.get("rev") if order == 1 else None):
@@ -98,13 +87,13 @@ class GradientCheck:
             zeros = Backward({}, {x.name: Leaf(x.name, np.zeros(1), x.dtype) for x in inputs}, set(), set())
             require_connection(own.program, runs.get("rev", zeros), of_some=True)
 
-    def _supported(self, point: Point, modes: Iterable[str], chain: tuple[str, ...]) -> dict[str, Backward]:
+    def _supported(self, point: Point, modes: Iterable[str], chain: tuple[str, ...]) -> dict[str, Exercise]:
         """A mode that is missing is left out, unless the caller named it. One that is broken raises."""
         __tracebackhide__ = True
         runs, lacking = {}, None
         for mode in modes:
             try:
-                runs[mode] = exercise(point, mode)
+                runs[mode] = Exercise.of(point, mode, questions(point, mode, self.settings.rng))
             except Exception as error:
                 if not point.program.autodiff.lacks_mode(error):
                     raise
@@ -126,11 +115,11 @@ class GradientCheck:
                 if mode == "fwd" and not nests and "rev" in modes:
                     continue
                 longer = (mode, *chain)
-                wanted = ["rev"] if "fwd" in longer and not nests else modes
+                wanted = ["rev"] if "fwd" in longer and not nests else list(modes)
                 try:
                     with _naming(longer):
                         derived = Point(Derivative.of(own.program, own.outputs, mode, self.settings.rng), None)
-                        following.append((derived, longer, list(self._supported(derived, wanted, longer))))
+                        following.append((derived, longer, self._supported(derived, wanted, longer)))
                 except WrongDerivative as error:
                     if self.modes is not None:
                         raise
@@ -139,19 +128,21 @@ class GradientCheck:
             raise lacking
         return following
 
-    def _check(self, own: Point, modes: list[str]) -> None:
-        wide, refusals = widest(own.program, lambda precision: _widened(own, precision, modes))
+    def _check(self, own: Point, exercises: dict[str, Exercise]) -> None:
+        widened, refusals = widest(own.program, lambda precision: _widened(own, precision, exercises))
+        wide, wide_exercises = widened or (None, {})
         if refusals:
             self.skipped["differences in float64"] = f"the function refuses that dtype ({refusals['float64']})"
         check_outputs(own, wide)
-        modes = sorted(modes, reverse=True)  # a wrong backward pass is the likelier news
+        modes = sorted(exercises, reverse=True)  # a wrong backward pass is the likelier news
         verified = False
         if wide is not None:
             try:
                 self._check_formula(wide, modes)
                 verified = True
                 for mode in modes:
-                    self.used = max(self.used, check_precision(own, wide, mode, self.settings, self.skipped))
+                    both = exercises[mode], wide_exercises[mode]
+                    self.used = max(self.used, check_precision(own, wide, mode, both, self.settings, self.skipped))
             except (WrongDerivative, CannotTell):
                 if not outputs_differ(own, wide, grossly=not verified):
                     raise
@@ -181,13 +172,13 @@ class GradientCheck:
             raise undecided
 
 
-def _widened(own: Point, precision: DType, modes: list[str]) -> Point:
+def _widened(own: Point, precision: DType, exercises: dict[str, Exercise]) -> tuple[Point, dict[str, Exercise]]:
     wide = Point(own.program, precision)
     if wide.spans != own.spans:
         raise ValueError("its outputs have other shapes")
-    for mode in modes:
-        exercise(wide, mode)
-    return wide
+    # Only the derivatives are wanted of these.
+    found = {mode: Exercise.of(wide, mode, exercise.questions) for mode, exercise in exercises.items()}
+    return wide, {mode: x._replace(first=replace(x.first, outputs={})) for mode, x in found.items()}
 
 
 @contextlib.contextmanager

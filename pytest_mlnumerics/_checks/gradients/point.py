@@ -13,7 +13,7 @@ from ..._compare.report import index_text
 from ..._core.dtypes import FLOAT64, Array, DType, widen
 from ..._execution.leaves import Leaf, coarsest
 from ..._execution.program import Program
-from ..._execution.runs import backward, evaluate, forward_mode
+from ..._execution.runs import Backward, backward, evaluate, forward_mode
 from ..._numerics.differences import Rounding, Slopes, slopes
 from .rounding import measured_rounding, nominal_rounding
 
@@ -109,6 +109,14 @@ class Point:
         outputs = [(output.dtype, span) for output, span in zip(self.outputs, self.spans, strict=True)]
         in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
         return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
+
+    def answer(self, mode: str, seeds: Mapping[str, Array], values: Sequence[Array] | None = None) -> Backward:
+        """A run in either mode. In forward mode its `gradients` are the outputs' tangents."""
+        __tracebackhide__ = True
+        if mode == "rev":
+            return backward(self.program, seeds, self.precision, values or self._given)
+        outputs, tangents = forward_mode(self.program, seeds, self.precision, values or self._given)
+        return Backward(outputs, tangents, set(outputs), set())
 
     def seeds(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._core.dtypes import Array, DType, finite_size, largest_finite, widen
 from ..._core.tolerances import Tolerance, default_rtol
 from ..._execution.leaves import Leaf, same_bits
-from ..._execution.runs import Call, backward, call, evaluate, forward_mode
+from ..._execution.runs import Backward, Call, call, evaluate
 from ..._judging.judge import TOO_NOISY, WRONG, Finding, Standard, judge
 from ..._judging.sampling import Experiment
 from ..._judging.wording import mismatch_of
@@ -33,6 +34,7 @@ def judged(
     precision: DType | None = None,
     settings: Settings | None = None,
     rtol: float = 0.0,
+    known: tuple[Mapping[str, Leaf], Mapping[str, Leaf]] | None = None,
 ) -> dict[str, Finding]:
     """The error model's findings on two ways to compute the same thing, the second in `precision`."""
     program, dtype = own.program, own.coarsest
@@ -47,7 +49,7 @@ def judged(
             (rtol or default_rtol(dtype)) if own_rtol is None and atol is None else own_rtol or 0, atol
         )
 
-    found, true = dict(runner(ours)(at_point)), runner(truth)(at_point)
+    found, true = map(dict, known or (runner(ours)(at_point), runner(truth)(at_point)))
     for name, leaf in true.items():
         # Near the end of a dtype's range a step on the way may overflow, and where the truth is not finite all is lost.
         if (is_beyond := ~(np.abs(leaf.values) <= found[name].dtype.largest / 2)).any():
@@ -105,7 +107,9 @@ def outputs_differ(own: Point, wide: Point, *, grossly: bool) -> bool:
     if grossly and not error.max() > size.max() / 2:
         return False
     ours, truth = (functools.partial(lambda p, x, _: evaluate(own.program, p, x), p) for p in (None, wide.precision))
-    return any(found.status == WRONG for found in judged(own, ours, truth, {}, wide.precision, rtol=own.coarsest.eps).values())
+    return any(
+        found.status == WRONG for found in judged(own, ours, truth, {}, wide.precision, rtol=own.coarsest.eps).values()
+    )
 
 
 def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf]) -> None:
@@ -115,9 +119,7 @@ def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf
     program = own.program
 
     def differentiated(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
-        return (
-            backward(program, {}, None, values).outputs if mode == "rev" else forward_mode(program, {}, None, values)[0]
-        )
+        return own.answer(mode, {}, values).outputs
 
     def plain(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
         is_first = all(new is old for new, old in zip(values, program.values, strict=True))
@@ -136,33 +138,40 @@ def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf
             )
 
 
-def check_precision(own: Point, wide: Point, mode: str, settings: Settings, skipped: dict[str, str]) -> float:
-    """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
-    program, rng = own.program, settings.rng
-    checked = [program.inputs[index] for index in program.checked]
+def questions(own: Point, mode: str, rng: np.random.Generator) -> list[dict[str, Leaf]]:
+    """The cotangents or the tangents under which the precision of a mode is judged."""
     if mode == "rev":
         # Weights of one sign show an accumulator that stalls.
-        questions = [own.seeds(random_factors(rng, own.base)), own.seeds(rng.uniform(0.5, 1, own.base.size))]
-    else:
-        tangents = [replace(x, values=x.dtype.store(random_factors(rng, x.values)), role="seed") for x in checked]
-        groups = [[leaf] for leaf in tangents] if len(tangents) <= _APART else [tangents]
-        questions = [{leaf.name: leaf for leaf in group} for group in groups]
+        return [own.seeds(random_factors(rng, own.base)), own.seeds(rng.uniform(0.5, 1, own.base.size))]
+    checked = [own.program.inputs[index] for index in own.program.checked]
+    tangents = [replace(x, values=x.dtype.store(random_factors(rng, x.values)), role="seed") for x in checked]
+    groups = [[leaf] for leaf in tangents] if len(tangents) <= _APART else [tangents]
+    return [{leaf.name: leaf for leaf in group} for group in groups]
 
-    def run(precision: DType | None, values: Sequence[Array], seeds: Mapping[str, Array]) -> Mapping[str, Leaf]:
-        if mode == "rev":
-            return backward(program, seeds, precision, values).gradients
-        return forward_mode(program, seeds, precision, values)[1]
 
+class Exercise(NamedTuple):
+    """A mode's questions, and the answer to the first, which shows that the mode works."""
+
+    questions: list[dict[str, Leaf]]
+    first: Backward
+
+    @classmethod
+    def of(cls, point: Point, mode: str, questions: list[dict[str, Leaf]]) -> Exercise:
+        __tracebackhide__ = True
+        return cls(questions, point.answer(mode, {name: leaf.values for name, leaf in questions[0].items()}))
+
+
+def check_precision(
+    own: Point, wide: Point, mode: str, exercises: tuple[Exercise, Exercise], settings: Settings, skipped: dict[str, str]
+) -> float:
+    """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
     used = 0.0
-    for seeds in questions:
-        ours, truth = functools.partial(run, None), functools.partial(run, wide.precision)
-        for name, found in judged(own, ours, truth, seeds, wide.precision, settings).items():
+    ours, truth = (functools.partial(lambda p, x, seeds: p.answer(mode, seeds, x).gradients, p) for p in (own, wide))
+    for number, seeds in enumerate(exercises[0].questions):
+        known = None if number else (exercises[0].first.gradients, exercises[1].first.gradients)
+        for name, found in judged(own, ours, truth, seeds, wide.precision, settings, known=known).items():
             if found.status == WRONG:
-                of = (
-                    name
-                    if mode == "rev"
-                    else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
-                )
+                of = name if mode == "rev" else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
                 raise _imprecise(found, name, of, mode, own.coarsest, wide)
             used = max(used, found.used)
             if found.status == TOO_NOISY:

@@ -34,7 +34,7 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
     noise, nearby = _noise(evaluate, values)
     levels = [_level(noise[span], base[span]) for _, span in outputs]
     sizes = [largest_finite(x) or 1.0 for x in values]
-    if min(levels) < NOT_FLOAT64 and not all(1 / 8 <= size <= 8 for size in sizes):
+    if min(levels) < NOT_FLOAT64 and not all(1 / 4 <= size <= 4 for size in sizes):
         # A float32 part that is saturated, or hardly moves, shows only at arguments near 1.
         other_noise, other = _noise(evaluate, [x / size for x, size in zip(values, sizes, strict=True)])
         shown = [_level(other_noise[span], other[span]) > NOT_FLOAT64 for _, span in outputs]

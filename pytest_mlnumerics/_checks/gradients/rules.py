@@ -13,7 +13,7 @@ import numpy as np
 from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, finite_size, largest_finite
 from ..._core.tolerances import Amount, amount_for
 from ..._numerics import nearby
-from ..._numerics.budget import CANCELLED, accumulator_share, rounding_share
+from ..._numerics.budget import CANCELLED, rounding_share, saturated_rounding
 from ..._numerics.differences import Slopes
 from .point import Point
 
@@ -104,11 +104,15 @@ class Rule:
         atol, rtol = self.settings.explicit(self.leaf.dtype)
         # A constant's error is the same in every element, and rounding is not.
         steady = (atol or 0) * np.abs(question).max() + (share + (rtol or 0)) * answer
-        allowed = trial.likely + dot(np.abs(other), steady) + (self._rounding(question) + share * answer.max()) * norm(other)
+        allowed = (
+            trial.likely + dot(np.abs(other), steady) + (self._rounding(question) + share * answer.max()) * norm(other)
+        )
         if not trial.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
-        if not trial.miss > allowed + self._share * norm(other * self._terms(question)):
+        terms, dtype = self._terms(question), self._inside
+        left = np.maximum(rounding_share(dtype) * terms, saturated_rounding(dtype, answer, terms))
+        if not trial.miss > allowed + norm(other * left):
             return False
         return trial.numeric != 0 or not self._is_dust(question, other)
 
@@ -142,10 +146,10 @@ class Rule:
         return False
 
     @property
-    def _share(self) -> float:
-        """Of its terms, what rounding may leave in the rule. A float32 part inside shows in `_eps`."""
+    def _inside(self) -> DType:
+        """The dtype that the rule computes in. A float32 part of a float64 run shows in its noise."""
         dtype = self.point.dtype(self.index)
-        return accumulator_share(FLOAT32) if dtype.eps < _PART_FLOAT32 < self._eps else rounding_share(dtype)
+        return FLOAT32 if dtype.eps < _PART_FLOAT32 < self._eps else dtype
 
     @property
     def _eps(self) -> float:

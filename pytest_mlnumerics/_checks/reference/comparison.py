@@ -67,7 +67,7 @@ class Comparison:
 def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
     __tracebackhide__ = True
     title, truth = terms.title, reference.truth
-    exact = check_structure(title, plan.first.tree, reference.base_call.tree, reference.true_call.tree, terms.options)
+    exact = check_structure(title, plan.first.tree, reference.base_call.tree, reference.true_call.others, terms.options)
     program = plan.program if reference.true_backward else plan.program.checking(set())
     ours = Variant(program, None, output_names(plan.first.outputs, reference.true_call.outputs), minds_strides=True)
     written, skipped = compared_writes(program, plan.first, truth.program, reference.base_call, terms.mutates)

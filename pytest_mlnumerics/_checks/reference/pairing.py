@@ -51,7 +51,7 @@ def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tupl
     return replace(reference, inputs=tuple(inputs)), notes if differing else []
 
 
-def check_structure(title: str, ours: Any, baseline: Any, truth: Any, options: Options) -> list[str]:
+def check_structure(title: str, ours: Any, baseline: Any, truth: Mapping[str, Any], options: Options) -> list[str]:
     """The trees must match, and every leaf that is not floating must equal the baseline's or the truth's.
 
     Return the names of the arrays among those leaves.
@@ -60,7 +60,6 @@ def check_structure(title: str, ours: Any, baseline: Any, truth: Any, options: O
     atol = options.layer.atol
     exact = make_options(preset="exact", atol=atol, outliers=options.outliers if atol is not None else 0)
     exact.margin, names = None, []
-    true = {render(path): leaf for path, leaf in output_trees.leaves(truth)}
     for path, left, right, problem in output_trees.pairs(ours, baseline, strict=False):
         name = f"output{render(path)}"
         if problem is None and is_floating(left) != is_floating(right):
@@ -73,7 +72,7 @@ def check_structure(title: str, ours: Any, baseline: Any, truth: Any, options: O
             exact.check_dtype = options.check_dtype and owner(left) is owner(right)
             comparison = compare(left, right, exact if owner(right) else replace(exact, layer=_ROUNDED, resolved={}))
             # Rounding can make or break a tie, so that the two runs of the reference pick different indices.
-            if comparison.mismatches and compare(left, true.get(render(path), right), exact).mismatches:
+            if comparison.mismatches and compare(left, truth.get(name, right), exact).mismatches:
                 raise AssertionError(
                     f"{title}: {name} must match{' exactly' if atol is None else ''}: {report(comparison)}"
                 )

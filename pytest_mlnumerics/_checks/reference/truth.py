@@ -54,7 +54,9 @@ def run_reference(
             raise called
         if isinstance(own, Call) and own.drew and _differ_grossly(own, called):
             raise ValueError("its random draws depend on the dtype")
-        found = Reference(truth, called, baseline, called if isinstance(own, Exception) else own, notes, {})
+        base = called if isinstance(own, Exception) else own
+        called = replace(called, tree=None)  # its arrays are copied, and its graph takes much memory
+        found = Reference(truth, called, baseline, base, notes, {})
         if not gradients or (cotangents := cotangents_for(called)) is None:
             return found
         try:
