@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import strategies
+    from ._backends.general.arrays import Backend
     from ._capabilities.requirements import available
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
     from ._checks.gradients.orders import GradResult
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Backend",
     "GradResult",
     "InconclusiveCheck",
     "ReferenceResult",
@@ -64,6 +66,7 @@ pytest_plugins = ["pytest_mlnumerics.plugin"]
 
 # Names are imported on first use, so that a suite which uses none of them never loads NumPy.
 _HOMES = {
+    "_backends.general.arrays": ("Backend",),
     "_core.errors": ("InconclusiveCheck",),
     "_core.tolerances": ("Tolerance",),
     "_capabilities.requirements": ("available",),

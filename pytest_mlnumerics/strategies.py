@@ -14,12 +14,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
+import numpy as np
 from hypothesis import strategies as st
 
 from . import _backends
 from ._capabilities.requirements import available
 from ._core import dtypes as _dtypes
-from ._core.arguments import check_keywords, check_name, checked_int
+from ._core.arguments import check_keywords, check_name, checked_flag, checked_int
+from ._core.under_hypothesis import print_as
 from ._strategies import drawing, recipe, sizes
 from ._strategies.recipe import rebuild
 
@@ -28,7 +30,9 @@ __all__ = [
     "dtypes",
     "indices",
     "jax_arrays",
+    "masks",
     "ndarrays",
+    "offsets",
     "operands",
     "rebuild",
     "shapes",
@@ -37,6 +41,7 @@ __all__ = [
 ]
 
 _P = ParamSpec("_P")
+_MOST_SEQUENCES = 32
 _KINDS = {
     "floating": _dtypes.FLOATS,
     "float8": tuple(name for name in _dtypes.NARROW_FLOATS if name.startswith("float8")),
@@ -85,7 +90,8 @@ def tensors(
     """Dense, varied arrays that shrink to small shapes and simple values.
 
     `shape`, `dtype`, `device`, `layout` and `requires_grad` each take a value or a strategy. `values="edge"`
-    mixes in zeros, ties, subnormals and extremes. Bounds are rounded inward, and hold for each part of a
+    mixes in zeros, ties, subnormals and extremes; `values` may also be "positive_definite", "orthogonal",
+    "probabilities" or "sorted". Bounds are rounded inward, and hold for each part of a
     complex number.
     """
     request = drawing.Request(
@@ -108,7 +114,7 @@ def tensors(
 
     @st.composite
     def tensor(draw: st.DrawFn) -> Any:
-        return request.draw_array(draw, shape, *request.draw_common(draw))
+        return request.draw_array(draw, shape, *request.draw_common(draw, {}))
 
     return tensor()
 
@@ -127,25 +133,74 @@ def jax_arrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> 
 def operands(
     signature: str, dtype: Any = "float32", *, dims: Mapping[str, Any] | None = None, **as_tensors: Any
 ) -> st.SearchStrategy[Any]:
-    """A tuple of arrays with linked sizes, one dtype and one device: `operands("b t d, d h")`.
+    """A tuple of arrays with linked sizes, on one device: `operands("b t d, d h")`.
 
     A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
-    `dims` maps a name to an int, a `(low, high)` pair or a strategy.
+    `dims` maps a name to an int, a `(low, high)` pair or a strategy. A tuple for `dtype` or `values` has one
+    entry for each operand.
     """
     check_keywords(as_tensors, list(inspect.signature(tensors).parameters)[2:])
-    request = drawing.Request(dtype, **as_tensors)
-    linked = functools.cache(functools.partial(sizes.linked_shapes, sizes.parse_signature(signature), dims))
+    parsed = sizes.parse_signature(signature)
+    each = (
+        _for_each(name, x, len(parsed))
+        for name, x in (("dtype", dtype), ("values", as_tensors.pop("values", "typical")))
+    )
+    requests = [drawing.Request(own, values=values, **as_tensors) for own, values in zip(*each, strict=True)]
+    linked = functools.cache(functools.partial(sizes.linked_shapes, parsed, dims))
     linked(sizes.DEFAULT_ELEMENTS)  # checks `dims` now
 
     @st.composite
     def operand_tuple(draw: st.DrawFn) -> tuple[Any, ...]:
-        elements, device = request.draw_common(draw)
-        drawn = draw(linked(drawing.room(elements)))
+        shared: dict[int, Any] = {}
+        common = [request.draw_common(draw, shared) for request in requests]
+        drawn = draw(linked(min(drawing.room(elements) for elements, _ in common)))
         with recipe.as_invalid_argument():
             drawn = list(map(recipe.checked_shape, drawn))
-        return tuple(request.draw_array(draw, shape, elements, device) for shape in drawn)
+        return tuple(r.draw_array(draw, shape, *both) for r, shape, both in zip(requests, drawn, common, strict=True))
 
     return operand_tuple()
+
+
+def _for_each(name: str, given: Any, count: int) -> list[Any]:
+    if not isinstance(given, tuple | list):
+        return [given] * count
+    if len(given) != count:
+        raise ValueError(f"{name} has {len(given)} entries, and the signature {count} operands; give one for each")
+    return list(given)
+
+
+@_lazy
+def masks(
+    shape: Any, *, allow_empty_rows: bool = False, framework: str = "torch", device: Any = "cpu"
+) -> st.SearchStrategy[Any]:
+    """Boolean masks: random, causal, padded and full. Each row of the last axis has a true element, unless allowed."""
+    kind = "mask_with_empty_rows" if checked_flag("allow_empty_rows", allow_empty_rows) else "mask"
+    return tensors(shape, "bool", framework=framework, device=device, values=kind)
+
+
+@_lazy
+def offsets(
+    total: int, *, allow_empty: bool = False, dtype: Any = "int32", framework: str = "torch", device: Any = "cpu"
+) -> st.SearchStrategy[Any]:
+    """The boundaries of ragged sequences: from 0 to `total`, increasing. With `allow_empty` some may repeat."""
+    empty = checked_flag("allow_empty", allow_empty)
+    total = checked_int("total", total, 0 if empty else 1, "; only empty sequences fit, so pass allow_empty=True")
+    held, where, arrays = _dtypes.as_dtype(dtype), recipe.checked_device(framework, device), _backends.arrays(framework)
+    arrays.dtype_object(held)
+    if "int" not in held.name or recipe.elements_for(recipe.Values(), held, False).range.high < total:
+        raise ValueError(f"{held} cannot hold the offset {total}; use a wider integer dtype")
+
+    @st.composite
+    def boundaries(draw: st.DrawFn) -> Any:
+        cuts = sorted(draw(st.sets(st.integers(1, total - 1), max_size=_MOST_SEQUENCES))) if total > 1 else []
+        found = [0, *cuts, total]
+        if empty:
+            found = sorted(found + draw(st.lists(st.sampled_from(found), max_size=3)))
+        array = arrays.from_numpy(np.array(found, held.numpy), where)
+        print_as(array, lambda: arrays.literal(str(found), held, where))
+        return array
+
+    return boundaries()
 
 
 @_lazy

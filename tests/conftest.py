@@ -16,7 +16,7 @@ from pytest_mlnumerics._core.dtypes import as_dtype
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
 jax.config.update("jax_disable_most_optimizations", True)  # compiling tiny ops is most of the JAX tests' time
-jax.config.update("jax_num_cpu_devices", 2)  # the second stands in for an accelerator
+jax.config.update("jax_num_cpu_devices", 4)  # they stand in for accelerators
 
 # Built on the default profile even in CI, whose own profile would hide deadline and health check faults.
 hypothesis.settings.register_profile(
@@ -84,6 +84,10 @@ class DescribedRuntime:
         self.asked.append("details")
         return self.devices[kind]
 
+    def try_open(self, kind):
+        if kind in self.lacks:
+            raise RuntimeError("all CUDA-capable devices are busy or unavailable")
+
     def try_dtype(self, dtype, device):
         if (dtype.name, device) in self.lacks:
             raise TypeError(f"{device} has no {dtype}")
@@ -109,6 +113,8 @@ MACHINES = {
     "T4": lambda: {"torch": DescribedRuntime({"cuda": [Device("Tesla T4", (7, 5), 15.6)]})},
     "two A100s": lambda: {"torch": DescribedRuntime({"cuda": [Device("A100", (8, 0), 42.4)] * 2})},
     "H100": lambda: {"torch": DescribedRuntime({"cuda": [Device("H100", (9, 0), 85.0)]})},
+    "B200": lambda: {"torch": DescribedRuntime({"cuda": [Device("B200", (10, 0), 190.0)]})},
+    "busy card": lambda: {"torch": DescribedRuntime({"cuda": [Device("H100", (9, 0), 85.0)]}, lacks=["cuda"])},
     "ROCm": lambda: {"torch": DescribedRuntime({"rocm": [Device("MI300X", None, 206.0)]})},
     "MPS": lambda: {"torch": DescribedRuntime({"mps": [Device("mps")]}, lacks=[("float64", "mps")])},
     "TPU": lambda: {"jax": DescribedRuntime({"tpu": [Device("TPU v5e")] * 4})},

@@ -39,11 +39,11 @@ def as_lines(sites: Iterable[Site], root: Path, *, whole: bool) -> list[str]:
     for finding in FINDINGS[1:]:
         found = [row for row in rows if row["counts"][finding]]
         shown = found if whole else found[:_LISTED]
-        lines += [f"{finding}: {_MEANINGS[finding]}"] * bool(found)
+        lines += [f"{finding}: {_MEANINGS[finding]}"] if found else []
         lines += [f"  {_where(row)} {finding} in {_describe(row, finding)}; {_advice(row)}" for row in shown]
-        lines += [f"  and {len(found) - len(shown):,} more; -v lists all"] * (shown != found)
+        lines += [f"  and {len(found) - len(shown):,} more; -v lists all"] if shown != found else []
     nearest = [row for row in rows if row["finding"] == "sound" and row["used"] and "." not in row["check"]]
-    lines += ["nearest to failing among the rest:"] * bool(nearest)
+    lines += ["nearest to failing among the rest:"] if nearest else []
     return lines + [f"  {_where(row)} {_describe(row)}" for row in nearest[: None if whole else _NEAREST]]
 
 
@@ -59,7 +59,8 @@ def as_html(sites: Iterable[Site], root: Path) -> str:
         legend="".join(f'<li><b class="{name}">{name}</b> {text}</li>' for name, text in _MEANINGS.items()),
         histogram=_histogram(rows),
         rows="\n".join(map(_table_row, rows)),
-        failures="\n".join(_heat_map(row) for row in rows if row["heat"]) or "<p>None.</p>",
+        failures="\n".join(figure(row) for row in rows for figure in (_heat_map, _depth_plot) if figure(row))
+        or "<p>None.</p>",
     )
     return text.encode("utf-8", "backslashreplace").decode()  # a test id may hold a lone surrogate
 
@@ -67,12 +68,12 @@ def as_html(sites: Iterable[Site], root: Path) -> str:
 def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
     rows = []
     for site in sorted(sites, key=lambda site: (site.rank, site.file, site.line)):
-        file = Path(site.file)
         suggestion = None if site.finding == "sound" else site.suggestion()
         rows.append(
             {
-                "file": (file.relative_to(root) if file.is_relative_to(root) else file).as_posix(),
+                "file": _relative(site.file, root),
                 "line": site.line,
+                "via": site.via and f"{_relative(site.via[0], root)}:{site.via[1]}",
                 "check": site.check,
                 "test": site.test,
                 "finding": site.finding,
@@ -82,9 +83,15 @@ def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
                 "tolerance": site.tolerance,
                 "suggestion": suggestion and dict(zip(("rtol", "atol"), suggestion, strict=True)),
                 "heat": site.heat if site.failed else None,
+                "place": site.place if site.failed else None,
             }
         )
     return rows
+
+
+def _relative(name: str, root: Path) -> str:
+    file = Path(name)
+    return (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
 
 
 def _totals(rows: list[dict[str, Any]]) -> str:
@@ -107,7 +114,8 @@ def _percent(share: float | None) -> str:
 def _describe(row: dict[str, Any], finding: str | None = None) -> str:
     calls = f" ({row['counts'][finding]:,} of {row['calls']:,} calls)" if finding and row["calls"] > 1 else ""
     used = f", used {_percent(row['used'])} of {row['tolerance']}" if row["tolerance"] else ""
-    return f"{row['check']}{calls}{used}"
+    via = f" via {row['via']}" if row["via"] else ""
+    return f"{row['check']}{via}{calls}{used}"
 
 
 def _advice(row: dict[str, Any]) -> str:
@@ -138,7 +146,7 @@ def _table_row(row: dict[str, Any]) -> str:
     cells = [
         f'<td data-key="{(*FINDINGS, "sound").index(finding)}"><b class="{finding}">{finding}</b></td>',
         f"<td>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></td>",
-        f"<td>{row['check']}</td>",
+        f"<td>{html.escape(row['check'])}</td>",
         f'<td data-key="{row["calls"]}">{row["calls"]:,}</td>',
         f'<td data-key="{_sortable(row)}">{_percent(row["used"])}</td>',
         f"<td>{html.escape(row['tolerance'])}</td>",
@@ -153,7 +161,8 @@ def _heat_map(row: dict[str, Any]) -> str:
             return f"hsl(210 60% {96 - 25 * ratio:.0f}%)"
         return f"hsl(8 80% {68 - 10 * min(math.log10(ratio), 4):.0f}%)"
 
-    heat = row["heat"]
+    if not (heat := row["heat"]):
+        return ""
     cells = "".join(
         f'<rect x="{x}" y="{y}" width="1" height="1" fill="{colour(ratio)}"><title>{ratio:.3g}</title></rect>'
         for y, line in enumerate(heat)
@@ -163,4 +172,27 @@ def _heat_map(row: dict[str, Any]) -> str:
     return (
         f'<figure><svg viewBox="0 0 {columns} {len(heat)}" width="{10 * columns}" height="{10 * len(heat)}">'
         f"{cells}</svg><figcaption>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></figcaption></figure>"
+    )
+
+
+def _depth_plot(row: dict[str, Any]) -> str:
+    """Each layer's error as a share of its budget, in the order in which the layers finish. The line is the budget."""
+    if not (layers := (row["place"] or {}).get("layers")):
+        return ""
+
+    def top(used: float) -> float:
+        return 50 - 15 * min(max(math.log10(max(used, 1e-9)), -3), 3)
+
+    bars = "".join(
+        f'<rect x="{8 * x}" y="{top(layer["used"]):.0f}" width="6" height="{100 - top(layer["used"]):.0f}"'
+        f' fill="hsl({8 if layer["wrong"] else 210} 70% 55%)">'
+        f"<title>{html.escape(layer['name'])}: {_percent(layer['used'])} of its budget</title></rect>"
+        for x, layer in enumerate(layers)
+    )
+    width = 8 * len(layers)
+    return (
+        f'<figure><svg viewBox="0 0 {width} 100" width="{min(max(width, 160), 900)}" height="100" preserveAspectRatio="none">'
+        f'{bars}<line x2="{width}" y1="50" y2="50" stroke="gray"/></svg><figcaption>{html.escape(_where(row))}'
+        f"<small>Error over budget by depth, on a log scale. {html.escape(row['place'].get('layer') or '')}</small>"
+        "</figcaption></figure>"
     )

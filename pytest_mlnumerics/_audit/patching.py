@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -12,17 +13,22 @@ import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from .._core.private import convenience
+from .watchers import ApproxWatcher, HelperWatcher, Watcher
+
 _TARGETS = {
-    "numpy": "allclose",
-    "numpy.testing": "assert_allclose",
-    "torch": "allclose",
-    "torch.testing": "assert_close",
-    "jax.numpy": "allclose",
+    "numpy": ("allclose", "isclose"),
+    "numpy.testing": ("assert_allclose", "assert_array_almost_equal", "assert_almost_equal"),
+    "torch": ("allclose", "isclose"),
+    "torch.testing": ("assert_close",),
+    "jax.numpy": ("allclose", "isclose"),
+    "chex": ("assert_trees_all_close", "assert_trees_all_close_ulp"),
+    "pytest": ("approx",),
 }
-_CALL = (lambda call, args, kwargs, __tracebackhide__: call(*args, **kwargs)).__code__
+_LIBRARIES = ("numpy", "torch", "jax", "chex", "pytest", "_pytest")  # whose own uses of these are left alone
 
 
 class Patches:
@@ -33,6 +39,7 @@ class Patches:
         self.inside = threading.local()
         self._test_files = ["conftest.py", *(os.path.basename(pattern) for pattern in test_files)]
         self._watchers: list[Watcher] = []
+        self._methods: list[tuple[type, str, Any]] = []
         self.is_test_code = functools.cache(self._is_test_code)
 
     def install(self) -> None:
@@ -40,13 +47,15 @@ class Patches:
         sys.meta_path.insert(0, self)
         for name in _TARGETS.keys() & sys.modules.keys():
             self._patch(name)
-        _rebind({id(watcher.original): watcher for watcher in self._watchers}, skip=("numpy", "torch", "jax"))
+        _rebind({id(watcher.original): watcher for watcher in self._watchers}, skip=_LIBRARIES)
 
     def remove(self) -> None:
         self.active = False  # for a watcher that something other than a module still holds
         with contextlib.suppress(ValueError):
             sys.meta_path.remove(self)
         _rebind({id(watcher): watcher.original for watcher in self._watchers})
+        for holder, name, method in self._methods:
+            setattr(holder, name, method)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _TARGETS:
@@ -67,80 +76,49 @@ class Patches:
         return spec
 
     def _patch(self, name: str) -> None:
-        module, attribute = sys.modules[name], _TARGETS[name]
-        if hasattr(module, attribute):
-            watcher = Watcher(self, f"{name}.{attribute}", getattr(module, attribute))
-            self._watchers.append(watcher)
-            setattr(module, attribute, watcher)
+        module = sys.modules[name]
+        for attribute in (attribute for attribute in _TARGETS[name] if hasattr(module, attribute)):
+            kind = ApproxWatcher if attribute == "approx" else Watcher
+            watcher = kind(self, f"{name}.{attribute}", getattr(module, attribute))
             if name == "torch":  # TorchScript knows its builtins by identity
-                module.jit._builtins._register_builtin(watcher, "aten::allclose")
+                with convenience(f"audit torch.{attribute}"):
+                    module.jit._builtins._register_builtin(watcher, f"aten::{attribute}")
+                    setattr(module, attribute, watcher)
+            else:
+                setattr(module, attribute, watcher)
+            self._watchers.append(watcher)
+
+    def watch_helper(self, name: str) -> bool:
+        """Watch a function or a method of the suite, if its module is loaded. Packages before that may be left out."""
+        parts, found = name.replace(":", ".").split("."), False
+        for split in (len(parts) - 1, len(parts) - 2):
+            suffix = "." + ".".join(parts[: max(split, 0)])
+            for holder in [module for key, module in list(sys.modules.items()) if f".{key}".endswith(suffix)]:
+                holder = holder if split == len(parts) - 1 else getattr(holder, parts[-2], None)
+                held = inspect.getattr_static(holder, parts[-1], None)
+                function = getattr(held, "__func__", held)
+                if callable(function):
+                    found = True
+                    if not isinstance(function, Watcher):
+                        self._watch(holder, parts[-1], held, HelperWatcher(self, name, function))
+        return found
+
+    def _watch(self, holder: Any, attribute: str, held: Any, watcher: Watcher) -> None:
+        self._watchers.append(watcher)
+        if isinstance(holder, type):
+            self._methods.append((holder, attribute, held))
+            setattr(holder, attribute, type(held)(watcher) if isinstance(held, staticmethod | classmethod) else watcher)
+        else:
+            _rebind({id(held): watcher})
 
     def _is_test_code(self, file: str, line: int, asserts: bool) -> bool:
         """In a test file every call counts. In the project's other files, only one that is asserted."""
         if any(fnmatch.fnmatch(os.path.basename(file), pattern) for pattern in self._test_files):
             return True
         installed = "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-        if installed and "tests" not in file.split(os.sep)[-4:]:
+        if installed and not any("test" in part for part in file.split(os.sep)[-4:]):
             return False
         return asserts or "assert" in linecache.getline(file, line)
-
-
-class Watcher:
-    """Stands in for a function. It equals that function, since dispatch tables are keyed by it."""
-
-    def __init__(self, patches: Patches, name: str, original: Callable[..., Any]) -> None:
-        self.patches, self.name, self.original = patches, name, original
-        functools.update_wrapper(self, original, updated=())
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        torch = sys.modules.get("torch")
-        if torch is not None and hasattr(torch, "compiler") and torch.compiler.is_compiling():
-            return self.original(*args, **kwargs)
-        patches, frame = self.patches, sys._getframe(1)
-        file, line, asserts = frame.f_code.co_filename, frame.f_lineno or 1, "assert" in self.name
-        # From a frame that looks like the caller's, so that a warning keeps its file, line and module.
-        call = FunctionType(_call_from(file, line), frame.f_globals)
-        if not patches.active or vars(patches.inside) or not patches.is_test_code(file, line, asserts):
-            return call(self.original, args, kwargs, True)
-        patches.inside.call = True
-        try:
-            result = call(self.original, args, kwargs, True)
-            self._note(args, kwargs, asserts or result, frame)
-            return result
-        except AssertionError:
-            self._note(args, kwargs, False, frame)
-            raise
-        finally:
-            del patches.inside.call
-
-    def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: Any, frame: FrameType) -> None:
-        from .audit import measure
-
-        if (margin := measure(self.name, args, kwargs, outcome)) is not None:
-            self.patches.record(self.name, margin, frame)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.original, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other == self.original
-
-    def __hash__(self) -> int:
-        return hash(self.original)
-
-    def __repr__(self) -> str:
-        return repr(self.original)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import pkgutil
-
-        return pkgutil.resolve_name, (self.name,)
-
-
-@functools.cache
-def _call_from(file: str, line: int) -> CodeType:
-    return _CALL.replace(co_filename=file, co_firstlineno=line)
 
 
 def _rebind(replacements: dict[int, Any], skip: Sequence[str] = ()) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._core.findings import FINDINGS, LOOSE_ERROR, RTOLS, TIGHT_SHARE
 
@@ -32,9 +32,11 @@ class Site:
     eps: float
     magnitude: float  # the least, over the calls, of the largest expected value
     needed_atols: list[float]
+    via: tuple[str, int] | None = None  # the wrapper's own line, if the call came through one
+    place: dict[str, Any] | None = None  # where a failure began
 
     @classmethod
-    def of(cls, file: str, line: int, check: str, test: str, margin: Margin) -> Site:
+    def of(cls, file: str, line: int, check: str, test: str, margin: Margin, via: tuple[str, int] | None) -> Site:
         passed = not margin.failed
         return cls(
             file,
@@ -52,12 +54,9 @@ class Site:
             eps=margin.eps,
             magnitude=margin.largest or math.inf,
             needed_atols=margin.needed_atols.tolist(),
+            via=via,
+            place=margin.place,
         )
-
-    @property
-    def audited(self) -> bool:
-        """Whether the check is another library's."""
-        return "." in self.check
 
     @property
     def finding(self) -> str:
@@ -71,6 +70,7 @@ class Site:
     def merge(self, other: Site) -> None:
         if other.rank < self.rank:
             self.test, self.tolerance, self.heat = other.test, other.tolerance, other.heat
+            self.via, self.place = other.via, other.place
         for name in ("calls", *FINDINGS):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.used, self.eps = max(self.used, other.used), max(self.eps, other.eps)

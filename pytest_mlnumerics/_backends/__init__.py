@@ -10,14 +10,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._core import scope
 from .._core.arguments import check_name
 from .._core.trees import Node, Walker
+from .general.arrays import Backend, GeneralArrays, standard_backend
+from .labelled import is_labelled, open_labelled
 from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Module, Runtime
 
 FRAMEWORKS = ("torch", "jax", "numpy")
 NUMPY: Arrays = ARRAYS
 _owners: dict[type, Arrays | None] = {}
+_general: dict[str, Arrays] = {}
 
 
 def installed(framework: str) -> bool:
@@ -25,11 +29,11 @@ def installed(framework: str) -> bool:
 
 
 def arrays(framework: str) -> Arrays:
-    return cast(Arrays, _part(framework, "arrays"))
+    return _general.get(framework) or cast(Arrays, _part(framework, "arrays"))
 
 
 def autodiff(framework: str) -> Autodiff:
-    return cast(Autodiff, _part(framework, "autodiff"))
+    return cast(Autodiff, _part("numpy" if framework in _general else framework, "autodiff"))
 
 
 def runtime(framework: str) -> Runtime:
@@ -54,7 +58,14 @@ def owner(value: Any) -> Arrays | None:
     return None if found is not None and getattr(value, "is_nested", False) else found
 
 
+def forget_owners() -> None:
+    """After a project has registered backends."""
+    _owners.clear()
+
+
 def _find_owner(value: Any) -> Arrays | None:
+    if (registered := scope.current.backend_for(type(value))) is not None:
+        return _general_arrays(registered)
     if isinstance(value, np.ndarray | np.generic):
         return NUMPY
     if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
@@ -63,7 +74,20 @@ def _find_owner(value: Any) -> Arrays | None:
         return arrays("torch")
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
         return arrays("jax")
-    return None
+    is_variable = any(autodiff(name).is_variable(value) for name in loaded())
+    return _general_arrays(standard) if not is_variable and (standard := standard_backend(value)) else None
+
+
+def _general_arrays(backend: Any) -> Arrays:
+    if not isinstance(backend, Backend) or backend.name in FRAMEWORKS:
+        raise TypeError(f"pytest_mlnumerics_backend must return None, or a Backend with a new name, not {backend!r}")
+    _general[backend.name] = GeneralArrays(backend)
+    return _general[backend.name]
+
+
+def held_array(value: Any) -> Any:
+    """The array in a variable such as an nnx.Param, or else `value`."""
+    return value[...] if any(autodiff(name).is_variable(value) for name in loaded()) else value
 
 
 @functools.cache
@@ -89,7 +113,9 @@ def _is_state(value: Any) -> bool:
     return any(autodiff(name).is_state(value) for name in loaded())
 
 
-trees = Walker(lambda value: owner(value) is not None, _open, objects=True)
+trees = Walker(lambda value: owner(value) is not None, _open, objects=True, labelled=open_labelled)
 # A function's arguments, in which a module is one leaf; and its outputs, in which running statistics are.
-argument_trees = Walker(lambda value: owner(value) is not None or is_module(value), _open)
-output_trees = Walker(lambda value: owner(value) is not None or _is_state(value), _open, objects=True)
+argument_trees = Walker(lambda value: owner(value) is not None or is_module(value) or is_labelled(value), _open)
+output_trees = Walker(
+    lambda value: owner(value) is not None or _is_state(value), _open, objects=True, labelled=open_labelled
+)

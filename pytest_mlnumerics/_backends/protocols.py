@@ -94,6 +94,10 @@ class Arrays(ABC):
         """As `from_numpy`, for `values` that nothing else holds. No `device` means the framework's default."""
         return self.from_numpy(values, device or "cpu", layout)
 
+    def is_plain(self, array: Any) -> bool:
+        """Whether an array built from its values can stand in for `array`."""
+        return self.describe(array)[0] is not None
+
     def placement(self, array: Any) -> Any:
         """How `array` is spread over devices, if its device's name does not say it all."""
         return None
@@ -187,6 +191,10 @@ class Autodiff(ABC):
         """Whether `value` holds running statistics, which a function returns but does not differentiate."""
         return False
 
+    def is_variable(self, value: Any) -> bool:
+        """Whether `value` is a box around one array, which `value[...]` gives."""
+        return False
+
     def generator_copy(self, value: Any) -> Any:
         """A copy of one of this framework's random generators, or None for anything else."""
         return None
@@ -252,6 +260,10 @@ class Runtime(ABC):
     def details(self, kind: str) -> list[Device]:
         """Each accelerator of one kind. This may initialise the driver."""
         return []
+
+    def try_open(self, kind: str) -> None:
+        """Raise unless an accelerator that was counted can be used."""
+        return None
 
     def try_dtype(self, dtype: DType, device: str) -> None:
         """Raise unless an array of `dtype` can live on `device`."""

@@ -28,9 +28,10 @@ def device_name(device: Any) -> str:
         if (device_text := next(filter(None, names), None)) is None:
             raise TypeError(f"{device!r} is not a device; pass a name such as 'cuda'")
         device = device_text
-    if not re.fullmatch(rf"({'|'.join(KINDS)})(:\d+)?", device):
+    name = str(device).strip().lower()
+    if not re.fullmatch(rf"({'|'.join(KINDS)})(:\d+)?", name):
         raise ValueError(unknown("device", device, KINDS))
-    return str(device)
+    return name
 
 
 class Framework:
@@ -58,6 +59,10 @@ class Framework:
     @property
     def counts(self) -> dict[str, int]:
         return self.probe(f"listing {self.name}'s devices", lambda runtime: runtime.counts())
+
+    def open(self, kind: str) -> None:
+        """A device may be counted and yet not work."""
+        self.probe(f"opening the {kind} device", lambda runtime: runtime.try_open(kind))
 
     def details(self, kind: str) -> list[Device]:
         return self.probe(f"reading the {kind} devices", lambda runtime: runtime.details(kind))

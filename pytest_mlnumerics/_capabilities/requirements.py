@@ -18,6 +18,12 @@ from . import machine
 from .machine import Framework, Machine, Missing, device_name
 
 _GPUS = ("cuda", "rocm", "mps", "xpu")
+# The compute capability from which NVIDIA cards compute in a dtype. The fnuz types are AMD's.
+_NATIVE_FROM = {
+    "bfloat16": (8, 0),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), (8, 9)),
+    **dict.fromkeys(("float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"), (10, 0)),
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,8 @@ def autocast_dtype(spelling: Any) -> DType:
 
 def _implied(device: str, framework: str | None) -> tuple[str, ...]:
     kind = device.partition(":")[0]
-    return (*[kind] * (kind != "cpu"), *["gpu"] * (kind in _GPUS), machine.current.framework(framework).name)
+    kinds = () if kind == "cpu" else (kind, "gpu") if kind in _GPUS else (kind,)
+    return (*kinds, machine.current.framework(framework).name)
 
 
 def _library(name: str, version: str | None) -> Requirement:
@@ -122,8 +129,10 @@ def _cuda(
                 ", ".join(f"{d.name} (capability {_dotted(d.capability)}, {d.memory_gb or 0:.0f} GB)" for d in devices)
             )
 
-    extras = [f"capability {_dotted(least)}"] * bool(least) + [f"{memory_gb} GB"] * bool(memory)
-    return Requirement(counted.capabilities, counted.needs + f" with {' and '.join(extras)}" * bool(extras), check)
+    extras = " and ".join(
+        text for text, on in ((f"capability {_dotted(least)}", least), (f"{memory_gb} GB", memory)) if on
+    )
+    return Requirement(counted.capabilities, f"{counted.needs} with {extras}" if extras else counted.needs, check)
 
 
 def _gpu(*, count: int = 1, framework: str | None = None) -> Requirement:
@@ -149,6 +158,7 @@ def _accelerators(name: str, kinds: tuple[str, ...], count: Any, framework: str 
         found = on.framework(framework)
         if sum(found.counts.get(kind, 0) for kind in kinds) < count:
             raise Missing(found.summary)
+        found.open(next(kind for kind in kinds if kind in found.counts))
 
     return Requirement(_implied(name, framework), f"{count} {name.upper()} device{'s' * (count != 1)}", check)
 
@@ -206,6 +216,8 @@ def _check_device(framework: Framework, device: str) -> None:
         framework.probe(f"opening {device}", lambda runtime: runtime.device_object(device))
     elif framework.counts.get(kind, 0) + (kind == "cuda") * framework.counts.get("rocm", 0) <= int(index or 0):
         raise Missing(framework.summary)
+    else:
+        framework.open(kind)
 
 
 def _check_dtype(framework: Framework, dtype: DType, device: str) -> None:
@@ -213,7 +225,9 @@ def _check_dtype(framework: Framework, dtype: DType, device: str) -> None:
     kind, _, index = device.partition(":")
     framework.probe(f"making a {dtype} array on {device}", lambda runtime: runtime.try_dtype(dtype, device))
     # Older NVIDIA cards and TPUs take these dtypes, but only emulate them.
-    least = (8, 0) if dtype.name == "bfloat16" else (8, 9) if dtype.is_narrow else None
+    least = _NATIVE_FROM.get(dtype.name)
+    if dtype.is_narrow and not least and kind == "cuda" and "cuda" in framework.counts:
+        raise Missing(f"an NVIDIA card, on which {dtype} is not native")
     if least and kind == "cuda" and "cuda" in framework.counts:
         card = framework.details("cuda")[int(index or 0)]
         if (card.capability or (0, 0)) < least:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from .._core import scope
@@ -12,6 +13,7 @@ from .._core.tolerances import Amount, Tolerance
 from .._core.trees import ITEM, Path
 from .._core.under_hypothesis import relax_deadline
 from .engine import Comparison, Options, compare, make_options
+from .ignoring import Ignored
 from .report import headline, report
 
 
@@ -27,6 +29,7 @@ def assert_close(
     equal_nan: bool = False,
     check_dtype: bool = True,
     check_device: bool = False,
+    ignore: Sequence[str] | None = None,
     err_msg: str = "",
 ) -> None:
     """Assert that two arrays, or trees of arrays, agree up to rounding.
@@ -36,10 +39,11 @@ def assert_close(
     An element passes when `|actual - expected| <= atol + rtol * |expected|`. By default `rtol` follows the
     dtype and `atol` the typical magnitude of each expected array. Both take a number or a `{dtype: number}`
     mapping, and `ulps` replaces both. `outliers` is a count (int) or a share (float) that may miss.
+    `ignore` lists paths to leave out, as reports print them.
     """
     __tracebackhide__ = True
     options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
-    comparison = run_comparison("assert_close", actual, expected, options)
+    comparison = run_comparison("assert_close", actual, expected, options, ignore)
     if comparison.mismatches:
         raise AssertionError(report(comparison, err_msg))
 
@@ -92,6 +96,7 @@ def allclose(
     equal_nan: bool = False,
     check_dtype: bool = False,
     check_device: bool = False,
+    ignore: Sequence[str] | None = None,
     err_msg: str = "",
 ) -> Closeness:
     """`assert_close` as a truth value, which lets dtypes differ. Under pytest a failure shows the same report.
@@ -99,7 +104,7 @@ def allclose(
     assert allclose(fused(x), plain(x))
     """
     options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
-    return Closeness(run_comparison("allclose", actual, expected, options), err_msg)
+    return Closeness(run_comparison("allclose", actual, expected, options, ignore), err_msg)
 
 
 def objects_are_equal(
@@ -111,6 +116,7 @@ def objects_are_equal(
     atol: Amount = None,
     *,
     equal_nan: bool = False,
+    ignore: Sequence[str] | None = None,
 ) -> bool:
     """Whether two nested objects have the same types, keys, shapes, dtypes, devices and values.
 
@@ -122,7 +128,7 @@ def objects_are_equal(
     options = make_options(rtol, atol, equal_nan=equal_nan, check_device=True)
     options.strict = True
     root: Path = None if dict_key is None else (None, ITEM, dict_key)
-    comparison = run_comparison("objects_are_equal", a, b, options, root)
+    comparison = run_comparison("objects_are_equal", a, b, options, ignore, root)
     if comparison.mismatches and raise_exception:
         structural = any(mismatch.structural for mismatch in comparison.mismatches)
         raise (StructureMismatch if structural else AssertionError)(report(comparison))
@@ -134,8 +140,11 @@ def tolerance(dtype: Any, preset: str | None = None) -> Tolerance:
     return make_options(preset=preset).tolerance(as_dtype(dtype), "cpu")
 
 
-def run_comparison(check: str, actual: Any, expected: Any, options: Options, root: Path = None) -> Comparison:
+def run_comparison(
+    check: str, actual: Any, expected: Any, options: Options, ignore: Any = None, root: Path = None
+) -> Comparison:
     relax_deadline()
+    options.ignored = None if ignore is None else Ignored(ignore)
     comparison = compare(actual, expected, options, root)
     if options.margin is not None:
         options.margin.failed = bool(comparison.mismatches)

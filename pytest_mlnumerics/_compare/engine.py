@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends import NUMPY, owner, trees
+from .._backends import NUMPY, held_array, owner, trees
+from .._backends.labelled import Labels
 from .._backends.protocols import View
 from .._core import scope
-from .._core.arguments import check_keywords, checked_number
+from .._core.arguments import check_keywords, checked_flag, checked_number
 from .._core.dtypes import Array, DType, coarser
 from .._core.tolerances import Amount, Layer, Tolerance, resolve, scaled_atol
-from .._core.trees import Path, type_name
+from .._core.trees import Path, render, type_name
 from .elements import PYTHON, Rule, compared_blocks
+from .ignoring import Ignored
 from .margin import Margin
 from .misses import Misses, find_misses
 from .scale import typical_magnitude
@@ -40,6 +42,7 @@ class Options:
     strict: bool = False  # about types, and `==` for all but floating arrays
     margin: Margin | None = None
     resolved: dict[Any, Tolerance] = field(default_factory=dict)
+    ignored: Ignored | None = None
 
     def tolerance(self, dtype: DType, device: str) -> Tolerance:
         found = self.resolved.get((dtype, device))
@@ -83,6 +86,9 @@ def make_options(
     else:
         layer, resolved = Layer("the call", rtol, atol, ulps, preset), {}
     margin = Margin() if running.recording else None
+    for name, flag in (("equal_nan", equal_nan), ("check_dtype", check_dtype), ("check_device", check_device)):
+        if type(flag) is not bool:
+            checked_flag(name, flag)
     return Options(layer, outliers, equal_nan, check_dtype, check_device, False, margin, resolved)
 
 
@@ -118,16 +124,24 @@ def compare(actual: Any, expected: Any, options: Options, root: Path = None) -> 
     mismatches = []
     leaves = 0
     with np.errstate(all="ignore"):
-        for path, left, right, problem in trees.pairs(actual, expected, strict=options.strict, path=root):
+        pairs = trees.pairs(actual, expected, strict=options.strict, path=root, ignored=options.ignored)
+        for path, left, right, problem in pairs:
             leaves += 1
             found = Mismatch(path, problem, True) if problem else _compare_leaves(path, left, right, options)
             if found is not None:
                 mismatches.append(found)
+    if options.ignored is not None:
+        prefix = render(root)
+        options.ignored.require_matches(
+            prefix + render(path) for side in (actual, expected) for path, _ in trees.leaves(side)
+        )
     return Comparison(leaves, tuple(mismatches))
 
 
 def _compare_values(actual: View, expected: View, dtype: DType, options: Options) -> ArrayMismatch | None:
     if 0 in expected.shape:
+        if options.margin is not None:
+            options.margin.arrays += 1
         return None
     exact = options.strict and not dtype.inexact
     tolerance = _EXACT if exact else options.tolerance(dtype, actual.device)
@@ -183,6 +197,9 @@ def _screen(actual: View, expected: View, dtype: DType, tolerance: Tolerance, eq
 
 def _compare_leaves(path: Path, left: Any, right: Any, options: Options) -> Mismatch | None:
     left_owner, right_owner = owner(left), owner(right)
+    if (left_owner is None) != (right_owner is None) and not options.strict:
+        left, right = held_array(left), held_array(right)
+        left_owner, right_owner = owner(left), owner(right)
     if left_owner is not None and right_owner is not None:
         actual, expected = left_owner.view(left), right_owner.view(right)
         dtype = coarser(actual.dtype, expected.dtype)
@@ -252,11 +269,17 @@ def _compare_objects(path: Path, left: Any, right: Any, options: Options) -> Mis
         return Mismatch(path, f"types differ: {type_name(left)} and {type_name(right)}", True)
     if options.equal_nan and isinstance(left, _NUMBERS) and left != left and right != right:
         return None
+    advice = "pass their arrays in a dict or list"
     try:
-        if left == right:
-            return None
+        verdict = left == right
     except Exception as error:
-        raise TypeError(
-            f"cannot compare {type_name(left)} objects with == ({error}); pass their arrays in a dict or list"
-        ) from error
+        raise TypeError(f"cannot compare {type_name(left)} objects with == ({error}); {advice}") from error
+    if owner(verdict) and verdict.shape == () and "bool" in str(verdict.dtype):
+        verdict = bool(verdict)
+    if type(verdict) is not bool and not (type(verdict) is int and verdict in (0, 1)):
+        raise TypeError(f"== on {type_name(left)} objects gives a {type_name(verdict)}, which is no verdict; {advice}")
+    if verdict:
+        return None
+    if isinstance(left, Labels) and isinstance(right, str):
+        return Mismatch(path, left.difference(right), True)
     return Mismatch(path, f"{reprlib.repr(left)} != {reprlib.repr(right)}")

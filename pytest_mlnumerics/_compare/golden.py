@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from .._backends import owner, trees
-from .._core.trees import render, type_name
+from .._backends.labelled import Labels
+from .._core.files import write_whole
+from .._core.trees import Walker, render, type_name
 from .._core.under_hypothesis import in_example
 from . import golden_file
 from .assertions import run_comparison
 from .engine import Mismatch, options_from_keywords
+from .ignoring import Ignored
 from .report import report
 
 
@@ -35,14 +38,18 @@ def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bo
             "assert_golden cannot run under @given: each example has other inputs, and a golden file holds one result."
             " Use fixed inputs, or check_reference"
         )
-    options, err_msg = options_from_keywords(closeness)
-    leaves = _flatten(tree)
+    ignored = Ignored(closeness.get("ignore") or ())
+    options, err_msg = options_from_keywords({k: v for k, v in closeness.items() if k != "ignore"})
     stored = golden_file.read(file) if file.exists() else None
     if stored is None and not update:
         raise AssertionError(f"there is no golden file {file}; run pytest with --mlnumerics-update to write it")
+    leaves, on_devices = _flatten(tree, trees, ignored)
+    if stored is not None and not update and _has_labels_as_keys(leaves, stored):
+        leaves, on_devices = _flatten(tree, trees.without_labels(), ignored)
+    ignored.require_matches([*leaves, *(stored or ())])
     # An update compares the tree with itself, so that it does not store a NaN that could never pass.
-    expected = leaves if update or stored is None else stored
-    comparison = run_comparison("assert_golden", leaves, expected, options)
+    expected = leaves if update or stored is None else {k: v for k, v in stored.items() if not ignored(k)}
+    comparison = run_comparison("assert_golden", leaves | on_devices, expected, options)
     if comparison.mismatches:
         mismatches = tuple(map(_unwrap, comparison.mismatches))
         advice = "not written" if update else "if the change is right, run pytest with --mlnumerics-update"
@@ -52,7 +59,7 @@ def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bo
     content = golden_file.encode(leaves) if update else b""
     changed = update and (stored is None or content != golden_file.encode(stored))
     if changed:
-        golden_file.write(file, content)
+        write_whole(file, content)
     return changed
 
 
@@ -61,30 +68,40 @@ def _unwrap(mismatch: Mismatch) -> Mismatch:
     return mismatch if mismatch.path is None else mismatch._replace(path=(None, "{}", mismatch.path[2]))
 
 
-def _flatten(tree: Any) -> dict[str, Any]:
+def _has_labels_as_keys(leaves: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """A file may hold a table as a mapping from each label to its value."""
+    return any(isinstance(leaf, Labels) and path not in stored for path, leaf in leaves.items())
+
+
+def _flatten(tree: Any, walker: Walker, ignored: Ignored) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The leaves on the host by path, and those that lie on another device, whose tolerance may differ."""
     found: dict[str, Any] = {}
+    on_devices = {}
 
     def add(path: str, value: Any) -> None:
         if path in found:
             raise ValueError(f"two leaves have the path {path}; use keys whose repr differs")
         found[path] = value
 
-    for path, leaf in trees.leaves(tree, empty_nodes=True):
-        where = render(path)
+    for path, leaf in walker.leaves(tree, empty_nodes=True):
+        if ignored(where := render(path)):
+            continue
         if backend := owner(leaf):
             view = backend.view(leaf)
             add(where, backend.to_numpy(leaf) if view.mask is None else view.data)
+            if view.device != "cpu" and view.label is None:
+                on_devices[where] = leaf
             if view.mask is not None:
                 add(f"{where}.mask", view.mask)
         elif leaf is None or isinstance(leaf, bool | int | float | str):
             add(where, leaf)
         elif isinstance(leaf, complex):
             add(where, np.asarray(leaf))
-        elif node := trees.open(leaf):
+        elif node := walker.open(leaf):
             add(where, f"<empty {node.kind}>")
         else:
             raise TypeError(
                 f"a golden file cannot hold the {type_name(leaf)} at tree{where};"
                 " pass arrays, numbers, strings and None"
             )
-    return found
+    return found, on_devices

@@ -1,11 +1,9 @@
-"""Reads and writes golden files. docs/reference.md describes the format."""
+"""Encodes and reads golden files. docs/reference.md describes the format."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +39,7 @@ def read(file: Path) -> dict[str, Any]:
                 tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
                 if _digest(content["leaves"], tensors) != content["sha256"]:
                     raise ValueError("its checksum does not match")
-                return {
-                    path: _decode(entry, tensors.get(_tensor_name(path))) for path, entry in content["leaves"].items()
-                }
+                return {path: _decode(entry, tensors, path) for path, entry in content["leaves"].items()}
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"the golden file {file} is damaged, or is not a golden file ({error!r})."
@@ -53,19 +49,6 @@ def read(file: Path) -> dict[str, Any]:
         f"the golden file {file} has format version {content['version']}, which is newer than {VERSION};"
         " upgrade pytest-mlnumerics"
     )
-
-
-def write(file: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as opened:
-            opened.write(content)
-            os.fsync(opened.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _tensor_name(path: str) -> str:
@@ -78,10 +61,10 @@ def _storable(values: Array) -> Array:
     return values if native else values.reshape(-1).view(np.uint8)
 
 
-def _decode(entry: dict[str, Any], tensor: Any) -> Any:
+def _decode(entry: dict[str, Any], tensors: dict[str, Array], path: str) -> Any:
     if "value" in entry:
         return entry["value"]
-    return tensor.reshape(-1).view(as_dtype(entry["dtype"]).numpy).reshape(entry["shape"])
+    return tensors[_tensor_name(path)].reshape(-1).view(as_dtype(entry["dtype"]).numpy).reshape(entry["shape"])
 
 
 def _digest(manifest: dict[str, Any], tensors: dict[str, Array]) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class Margin:
     needed_atols: Array = field(default_factory=lambda: np.zeros(len(RTOLS)))
     tolerance: str = ""
     heat: list[list[float]] | None = None  # for the first failing array: the worst error of each region
+    place: dict[str, Any] | None = None  # where a failure began, in plain values
 
     @property
     def vacuous(self) -> bool:

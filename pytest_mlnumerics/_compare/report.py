@@ -27,7 +27,7 @@ def report(comparison: Comparison, err_msg: str = "") -> str:
         with_values = [(m.arrays.misses.worst[0].severity, m) for m in mismatches if m.arrays]
         mismatches = tuple(m for _, m in sorted(with_values, key=lambda pair: -pair[0])[:_IN_DETAIL])
     for mismatch in mismatches:
-        lines += [""] * (len(comparison.mismatches) > 1) + [headline(mismatch)]
+        lines += ["", headline(mismatch)] if len(comparison.mismatches) > 1 else [headline(mismatch)]
         if mismatch.arrays:
             lines += details(mismatch.arrays)
     return "\n".join(lines)

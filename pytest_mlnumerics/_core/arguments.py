@@ -29,6 +29,13 @@ def checked_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def checked_flag(name: str, value: Any) -> bool:
+    """A string such as "False" would be true."""
+    if isinstance(value, str | bytes) or value not in (True, False, None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def checked_int(name: str, value: Any, least: int, hint: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, not {value!r}")

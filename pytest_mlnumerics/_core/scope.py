@@ -37,6 +37,10 @@ class Scope:
         """The settings below a call's own, strongest first."""
         return ()
 
+    def backend_for(self, kind: type) -> Any:
+        """The backend that the project has registered for a type of array."""
+        return None
+
     def capabilities(self) -> dict[str, Any]:
         return {}
 

@@ -15,6 +15,7 @@ PRESETS = ("scaled", "exact", "torch", "jax")
 _SCALED = {"float128": 1e-9, "float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 _TORCH = {"float64": (1e-7, 1e-7), "float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 _JAX = {"float128": 1e-15, "float64": 1e-15, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
+_JAX |= {"float4_e2m1fn": 1.0, "float8_e8m0fnu": 1.0}
 DUST_CAP = 1e-5
 
 

@@ -14,7 +14,7 @@ Path: TypeAlias = "tuple[Path, str, Any] | None"
 ITEM, ATTRIBUTE = "[{!r}]", ".{}"
 _SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _DEEPEST = 100_000
-_OBJECT = "object"
+_OBJECT, LABELLED = "object", "labelled"
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
@@ -56,12 +56,21 @@ class Walker:
     """Walks trees. The backends say what is an array, and open the nodes that their frameworks register."""
 
     def __init__(
-        self, is_array: Callable[[Any], bool], registered: Callable[[Any], Node | None], *, objects: bool = False
+        self,
+        is_array: Callable[[Any], bool],
+        registered: Callable[[Any], Node | None],
+        *,
+        objects: bool = False,
+        labelled: Callable[[Any], Node | None] | None = None,
     ) -> None:
-        """With `objects`, an instance that has only attributes and no `==` is a node too."""
-        self._is_array = is_array
-        self._registered = registered
-        self._objects = objects
+        """With `objects`, an instance that has only attributes and no `==` is a node too.
+
+        `labelled` opens the tables and arrays that have labels, which would otherwise pass for mappings.
+        """
+        self._is_array, self._registered, self._objects, self._labelled = is_array, registered, objects, labelled
+
+    def without_labels(self) -> Walker:
+        return Walker(self._is_array, self._registered, objects=self._objects)
 
     def open(self, value: Any) -> Node | None:
         """The top level of `value`, or None for a leaf."""
@@ -73,6 +82,8 @@ class Walker:
             return Node("record", fields, kind._make, ATTRIBUTE)
         if isinstance(value, list | tuple):
             return Node("sequence", dict(enumerate(value)), kind)
+        if kind is not dict and self._labelled and (node := self._labelled(value)):
+            return node
         if isinstance(value, Mapping):
             return self._mapping(value)
         if dataclasses.is_dataclass(kind):
@@ -84,7 +95,15 @@ class Walker:
             return Node("sequence", dict(enumerate(value)), kind)
         return self._registered(value) or (_plain_object(value) if self._objects else None)
 
-    def pairs(self, actual: Any, expected: Any, *, strict: bool, path: Path = None) -> Iterator[Pair]:
+    def pairs(
+        self,
+        actual: Any,
+        expected: Any,
+        *,
+        strict: bool,
+        path: Path = None,
+        ignored: Callable[[str], bool] | None = None,
+    ) -> Iterator[Pair]:
         """Walk two trees in step. A node that faces a leaf is handed over as a leaf."""
         levels: list[Iterator[tuple[Path, Any, Any]]] = [iter([(path, actual, expected)])]
         # Seeing a pair of nodes once is enough, which also ends cycles. Holding them keeps their ids unique.
@@ -107,6 +126,12 @@ class Walker:
                 if left.kind != right.kind and all(isinstance(x, tuple | list) for x in (actual, expected)):
                     # A namedtuple facing a plain sequence.
                     left, right = (Node("sequence", dict(enumerate(x)), list) for x in (actual, expected))
+                elif {left.kind, right.kind} == {LABELLED, "mapping"} and all(
+                    hasattr(x, "keys") for x in (actual, expected)
+                ):
+                    left, right = self._mapping(actual), self._mapping(expected)  # a table facing a dict of its columns
+                if ignored is not None:
+                    left, right = (_without(node, path, ignored) for node in (left, right))
                 if problem := _mismatch(actual, left, expected, right):
                     yield Pair(path, actual, expected, problem)
                 if left.kind == right.kind:
@@ -162,6 +187,11 @@ class Walker:
         return Node("mapping", children, rebuild)
 
 
+def _without(node: Node, path: Path, ignored: Callable[[str], bool]) -> Node:
+    kept = {key: child for key, child in node.children.items() if not ignored(render((path, node.step, key)))}
+    return node._replace(children=kept)
+
+
 def _shared_children(path: Path, left: Node, right: Node) -> Iterator[tuple[Path, Any, Any]]:
     """One at a time, so that each pair is still in the cache when it is compared."""
     for key, child in right.children.items():
@@ -214,7 +244,11 @@ def _plain_object(value: Any) -> Node | None:
 
 
 def _mismatch(actual: Any, left: Node, expected: Any, right: Node) -> str | None:
-    if left.kind != right.kind or (left.kind == _OBJECT and type(actual) is not type(expected)):
+    if (
+        left.kind != right.kind
+        or (left.kind == _OBJECT and type(actual) is not type(expected))
+        or (left.kind == LABELLED and left.step != right.step)
+    ):
         return f"types differ: {type_name(actual)} and {type_name(expected)}"
     if left.static != right.static:
         return f"static data differ: {left.static!r} and {right.static!r}"

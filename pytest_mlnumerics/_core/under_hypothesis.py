@@ -10,11 +10,14 @@ from typing import Any
 
 from . import scope
 from .errors import InconclusiveCheck
+from .private import convenience
 
 
 def _build_context() -> Any:
     control = sys.modules.get("hypothesis.control")
-    return control.current_build_context() if control and control.currently_in_test_context() else None
+    with convenience("tell whether it runs under Hypothesis"):
+        return control.current_build_context() if control and control.currently_in_test_context() else None
+    return None
 
 
 def in_example() -> bool:
@@ -26,14 +29,20 @@ def relax_deadline() -> None:
     context = _build_context()
     if context is None or getattr(context, "mlnumerics_relaxed", False):
         return
-    context.mlnumerics_relaxed = True
+    with convenience("lift Hypothesis's deadline"):
+        context.mlnumerics_relaxed = True
+        _lift_default_deadline()
+
+
+def _lift_default_deadline() -> None:
     settings = sys.modules["hypothesis"].settings
     # A deadline that was inherited is this very object, and one that was asked for never is.
     default = settings.get_profile("default").deadline
     # Settings are shared between tests, so replace them on the objects that run this one.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name in ("execute_once", "test_function") and "hypothesis" in frame.f_code.co_filename:
+        is_theirs = frame.f_globals.get("__name__", "").startswith("hypothesis.")
+        if is_theirs and frame.f_code.co_name in ("execute_once", "test_function"):
             runner: Any = frame.f_locals.get("self")
             if default is not None and runner.settings.deadline is default:
                 runner.settings = settings(runner.settings, deadline=None)
@@ -42,10 +51,11 @@ def relax_deadline() -> None:
 
 def print_as(value: object, code: Callable[[], str]) -> None:
     """Have a failing example show `value` as `code()`."""
-    from hypothesis.vendor.pretty import IDKey
+    with convenience("print a drawn array as code"):
+        from hypothesis.vendor.pretty import IDKey
 
-    printers = _build_context().known_object_printers
-    printers[IDKey(value)] = _Printers([lambda _value, printer, _cycle: printer.text(code())])
+        printers = _build_context().known_object_printers
+        printers[IDKey(value)] = _Printers([lambda _value, printer, _cycle: printer.text(code())])
 
 
 class _Printers(list[Any]):

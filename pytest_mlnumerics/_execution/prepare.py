@@ -148,9 +148,11 @@ class _Reader:
         if id(array) in self.known and not apart:
             return self.known[id(array)]
         tracked = _backends.autodiff(source.name).asks_for_gradient(array)
-        if source.describe(array)[0] is None:
+        if not source.is_plain(array):
             if tracked:
-                raise TypeError(f"{name} is not a dense array; pass a dense one and convert it inside the function")
+                raise TypeError(
+                    f"{name} is not a plain dense array; pass a dense one and convert it inside the function"
+                )
             return None
         leaf = Leaf.of(name, array, role=role, tracked=tracked, original=array)
         leaf = replace(leaf, layout=source.layout(array))

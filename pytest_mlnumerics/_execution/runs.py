@@ -53,7 +53,7 @@ def call(program: Program, precision: DType | None = None, values: Sequence[Arra
         for name, array in bound.arrays().items():
             backend = owner(array)
             is_ours = array is before.get(name)
-            if backend is None or backend.describe(array)[0] is None:
+            if backend is None or not backend.is_plain(array):
                 continue
             if is_ours and (name not in given or not backend.has_layouts):  # an alias, or immutable
                 continue

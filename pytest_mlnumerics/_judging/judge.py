@@ -91,7 +91,11 @@ def judge(
 
 
 def _measure(
-    findings: Mapping[str, Finding], watched: dict[str, Watched], standard: Standard, experiment: Experiment, size: float
+    findings: Mapping[str, Finding],
+    watched: dict[str, Watched],
+    standard: Standard,
+    experiment: Experiment,
+    size: float,
 ) -> dict[str, Finding]:
     limits = Limits(standard.coarsest, standard.factor / 2, experiment.has_baseline)
 

@@ -148,7 +148,10 @@ class Elements:
 
         # Our own noise counts as far as a backward-stable method, or the rounding of the terms, could have it.
         cap = np.maximum(np.maximum(sensitivity, inherent), steady / z)
-        cap = np.maximum(cap, saturated_rounding(limits.dtype, size, terms))
+        # Where terms cancel, another method may round each of them where the truth rounds only their sum.
+        of_terms = np.maximum(limits.credit * ceiling, saturated_rounding(limits.dtype, size, terms))
+        cap = np.maximum(cap, np.where(size <= CANCELLED * terms, of_terms, 0))
+        cap = np.maximum(cap, np.where(inherent > limits.dtype.eps * size, ROUNDINGS * inherent, 0))
         is_factor = self._relative.mean * np.sign(self._error) > np.abs(self._error) / 2  # on a truth that varies
         noise = np.minimum(np.where(is_factor, np.minimum(own.spread, self._relative.spread), own.spread), cap)
 

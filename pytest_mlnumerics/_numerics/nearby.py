@@ -30,7 +30,11 @@ def random_factors(rng: np.random.Generator, like: Array, positive: float = 0.5)
     """Random signs, with sizes from 0.5 to 2: never so small that they hide an element."""
     real = np.asarray(rng.random(like.shape, np.float32))
     real -= 1 - positive
-    real *= 1.5 / positive if positive == 0.5 else np.where(real < 0, np.float32(1.5 / (1 - positive)), np.float32(1.5 / positive))
+    real *= (
+        1.5 / positive
+        if positive == 0.5
+        else np.where(real < 0, np.float32(1.5 / (1 - positive)), np.float32(1.5 / positive))
+    )
     real += np.copysign(np.float32(0.5), real)
     real = real.astype(np.float64)
     return np.asarray(real + 1j * random_factors(rng, real, positive) if like.dtype.kind == "c" else real)

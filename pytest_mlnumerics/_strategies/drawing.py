@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from .. import _backends
 from .._core.dtypes import DType, as_dtype
 from .._core.under_hypothesis import print_as, relax_deadline
-from . import recipe
+from . import recipe, structured
 from .elements import SMALLEST, Elements
 from .recipe import Recipe, Values
 from .sizes import DEFAULT_ELEMENTS, shape_strategy
@@ -39,7 +39,7 @@ class Request:
         recipe.checked_framework(framework)
         self.arrays = _backends.arrays(framework)
         if _is_fixed(layout):
-            recipe.checked_layout(framework, layout, self.values.unique)
+            recipe.checked_layout(framework, layout, self.values)
         self.elements = self._elements(dtype) if _is_fixed(dtype) else None
         if _is_fixed(requires_grad):
             recipe.check_requires_grad(framework, self.elements.dtype if self.elements else None, requires_grad)
@@ -51,34 +51,43 @@ class Request:
     def check_shape(self, shape: Any) -> None:
         """What can be known of a fixed shape before anything is drawn."""
         shape = recipe.checked_shape(shape)
+        structured.check_shape(self.values.values, shape)
         if self.elements is not None:
             recipe.check_capacity(self.elements, shape)
         if self.layout == "channels_last" and len(shape) not in (4, 5):
             raise ValueError(f"layout='channels_last' needs 4 or 5 dimensions, not shape {shape}")
 
-    def draw_common(self, draw: st.DrawFn) -> tuple[Elements, str]:
-        """The choices that the operands of one signature share."""
+    def draw_common(self, draw: st.DrawFn, shared: dict[int, Any]) -> tuple[Elements, str]:
+        """The dtype's elements and the device. Operands that have one strategy for either get its `shared` draw."""
         relax_deadline()
         if _is_fixed(self.dtype) and _is_fixed(self.device):
             return self._elements(self.dtype), self.device
-        dtype, device = _choose(draw, self.dtype), _choose(draw, self.device)
+        for choice in (self.dtype, self.device):
+            if id(choice) not in shared:
+                shared[id(choice)] = _choose(draw, choice)
+        dtype, device = shared[id(self.dtype)], shared[id(self.device)]
         with recipe.as_invalid_argument():
             return self._elements(dtype), recipe.checked_device(self.framework, device)
 
     def draw_array(self, draw: st.DrawFn, shape: Any, elements: Elements, device: str) -> Any:
         layout, requires_grad = _choose(draw, self.layout), _choose(draw, self.requires_grad)
         with recipe.as_invalid_argument():
-            layouts = recipe.checked_layout(self.framework, layout, elements.unique)
+            layouts = recipe.checked_layout(self.framework, layout, self.values)
             recipe.check_requires_grad(self.framework, elements.dtype, requires_grad)
         layout = layouts[0] if len(layouts) == 1 else draw(st.sampled_from(layouts))
+        kind = self.values.values
         if shape is None:
-            shape = _default_shapes(*_RANKS.get(layout, (0, 4)), room(elements))
+            least, most = _RANKS.get(layout, (0, 4))
+            shape = _default_shapes(max(least, structured.least_dimensions(kind)), most, room(elements))
+            shape = shape.map(_square) if kind in structured.MATRICES else shape
         shape = _choose(draw, shape)
         with recipe.as_invalid_argument():
             shape = recipe.checked_shape(shape)
             recipe.check_capacity(elements, shape)
+            structured.check_shape(kind, shape)
         seed, size = draw(_SEEDS), math.prod(shape)
-        edits = {position % size: value for position, value in draw(_edits(elements))} if size else {}
+        is_free = size and kind not in structured.KINDS
+        edits = {position % size: value for position, value in draw(_edits(elements))} if is_free else {}
         found = Recipe(shape, elements.dtype, seed, edits, self.framework, device, layout, requires_grad, self.values)
         array = found.build()
         print_as(array, found.code)
@@ -93,6 +102,10 @@ class Request:
 def room(elements: Elements) -> int:
     """The most elements that a shape of our choosing may have."""
     return min(DEFAULT_ELEMENTS, capacity(elements.range)) if elements.unique else DEFAULT_ELEMENTS
+
+
+def _square(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], *[min(shape[-2:])] * 2)
 
 
 def _is_fixed(argument: Any) -> bool:

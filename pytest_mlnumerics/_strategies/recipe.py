@@ -18,8 +18,9 @@ from .._capabilities import machine
 from .._capabilities.machine import Missing
 from .._capabilities.requirements import on_device
 from .._core.arguments import check_keywords, check_name, checked_int
-from .._core.dtypes import DType, as_dtype
+from .._core.dtypes import DType, as_dtype, widen
 from .._core.layouts import LAYOUTS, named_layout
+from . import structured
 from .elements import Elements
 from .ranges import Range
 from .unique import capacity
@@ -38,6 +39,12 @@ def as_invalid_argument() -> Iterator[None]:
         raise InvalidArgument(str(error)) from None
 
 
+def _changed(described: Recipe | Values) -> dict[str, Any]:
+    """The plain settings that are not at their default."""
+    defaults = {f.name: f.default for f in fields(described) if isinstance(f.default, str | bool | None)}
+    return {name: getattr(described, name) for name, default in defaults.items() if getattr(described, name) != default}
+
+
 @dataclass(frozen=True)
 class Values:
     """The arguments of `tensors` that say what the elements may be."""
@@ -52,7 +59,7 @@ class Values:
     unique: bool = False
 
     def __post_init__(self) -> None:
-        check_name("kind of values", self.values, ("typical", "edge"))
+        check_name("kind of values", self.values, ("typical", "edge", "sorted", *structured.KINDS))
         for name in ("exclude_min", "exclude_max", "allow_nan", "allow_infinity", "unique"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
@@ -66,6 +73,18 @@ class Values:
                 raise ValueError(f"{end}_value must be a real number or None, not {bound!r}")
         if None not in (self.min_value, self.max_value) and self.min_value > self.max_value:
             raise ValueError(f"min_value={self.min_value} is above max_value={self.max_value}; swap them")
+        refused = (
+            _changed(self).keys() - {"values"}
+            if self.values in structured.KINDS
+            else {"allow_nan"} & _changed(self).keys()
+        )
+        if refused and self.is_structured:
+            raise ValueError(f"values={self.values!r} does not go with {', '.join(sorted(refused))}; drop one of them")
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether the elements depend on each other."""
+        return self.values not in ("typical", "edge")
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,6 +92,10 @@ def elements_for(values: Values, dtype: DType, flushes_subnormals: bool) -> Elem
     low, high = values.min_value, values.max_value
     if dtype.name in ("complex32", "complex256", "float128"):
         raise ValueError(f"{dtype} cannot be drawn; use float64, complex64 or complex128")
+    if values.values in structured.KINDS:
+        structured.check_dtype(values.values, dtype)
+    if values.values == "sorted" and dtype.is_complex:
+        raise ValueError("complex numbers have no order; use a real dtype with values='sorted'")
     allowed = Range.within(dtype.part, low, high, values.exclude_min, values.exclude_max)
     if allowed.count > 0 and 0 < dtype.smallest_normal < 1e-30:
         normal = allowed.without_subnormal_ends()
@@ -131,16 +154,17 @@ def checked_device(framework: str, device: Any) -> str:
     return name
 
 
-def checked_layout(framework: str, layout: Any, unique: bool) -> list[str]:
+def checked_layout(framework: str, layout: Any, values: Values) -> list[str]:
     """The layouts that `layout` stands for."""
     check_name("layout", layout, (*LAYOUTS, "any"))
     possible = LAYOUTS if _backends.arrays(framework).has_layouts else LAYOUTS[:1]
     if layout == "any":
-        return [name for name in possible if not (unique and name == "expanded")]
+        return [name for name in possible if not (name == "expanded" and (values.unique or values.is_structured))]
     if layout not in possible:
         raise ValueError(f"{framework} arrays have no layout {layout!r}; use 'contiguous' or 'any'")
-    if unique and layout == "expanded":
-        raise ValueError("layout='expanded' repeats elements, so they cannot be unique; drop one of the two")
+    if layout == "expanded" and (values.unique or values.is_structured):
+        wanted = "unique" if values.unique else values.values
+        raise ValueError(f"layout='expanded' repeats elements, so they cannot be {wanted}; drop one of the two")
     return [layout]
 
 
@@ -184,19 +208,25 @@ class Recipe:
             # As float64 or Python ints, which every dtype converts from exactly.
             exact = values.astype(self.dtype.widened.numpy) if self.dtype.inexact else values
             literal = _backends.arrays(self.framework).literal(_code(exact.tolist()), self.dtype, self.device)
-            return literal + ".requires_grad_()" * self.requires_grad
+            return f"{literal}.requires_grad_()" if self.requires_grad else literal
         settings = _changed(self) | _changed(self.values)
         edits = ", ".join(f"{position}: {_code(value)}" for position, value in self.edits.items())
         keywords = [
             f"seed={self.seed}",
-            *[f"edits={{{edits}}}"] * bool(edits),
+            *([f"edits={{{edits}}}"] if edits else []),
             *(f"{k}={_code(v)}" for k, v in settings.items()),
         ]
         return f"pytest_mlnumerics.strategies.rebuild({self.shape}, {self.dtype.name!r}, {', '.join(keywords)})"
 
     def _values(self) -> Any:
         elements = elements_for(self.values, self.dtype, _backends.arrays(self.framework).flushes_subnormals)
-        return elements.build(self.shape, self.seed, self.edits)
+        if self.values.values in structured.KINDS:
+            with np.errstate(all="ignore"):
+                return structured.build(self.values.values, self.shape, self.dtype, self.seed)
+        values = elements.build(self.shape, self.seed, self.edits)
+        if self.values.values == "sorted":
+            values = np.take_along_axis(values, np.argsort(widen(values) if self.dtype.inexact else values), -1)
+        return values
 
 
 def rebuild(
@@ -217,18 +247,13 @@ def rebuild(
         shape, dtype, device = checked_shape(shape), as_dtype(dtype), checked_device(framework, device)
         seed, edits, allowed = checked_int("seed", seed, 0), edits or {}, Values(**values)
         check_name("layout", layout, LAYOUTS)
-        checked_layout(framework, layout, allowed.unique)
+        checked_layout(framework, layout, allowed)
+        structured.check_shape(allowed.values, shape)
         check_requires_grad(framework, dtype, requires_grad)
         for position in edits:
             if not -math.prod(shape) <= position < math.prod(shape):
                 raise ValueError(f"edits names position {position}, which shape {shape} does not have")
         return Recipe(shape, dtype, seed, edits, framework, device, layout, requires_grad, allowed).build()
-
-
-def _changed(described: Recipe | Values) -> dict[str, Any]:
-    """The plain settings that are not at their default."""
-    defaults = {f.name: f.default for f in fields(described) if isinstance(f.default, str | bool | None)}
-    return {name: getattr(described, name) for name, default in defaults.items() if getattr(described, name) != default}
 
 
 def _code(value: Any) -> str:

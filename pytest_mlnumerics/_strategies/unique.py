@@ -26,7 +26,8 @@ def made_unique(values: Array, allowed: Range, pools: Sequence[Range], rng: np.r
         return mask
 
     keep = np.zeros(values.size, bool)
-    keep[np.unique(ranks, return_index=True)[1]] = True
+    order = np.argsort(ranks, kind="stable")
+    keep[order[_is_new(ranks[order])]] = True
     keep &= usable(ranks)
     for pool in (*pools, *_normal_parts(allowed, avoided)):
         exhausted = pool.count <= 0
@@ -34,11 +35,21 @@ def made_unique(values: Array, allowed: Range, pools: Sequence[Range], rng: np.r
             if exhausted := pool.count <= 8 * values.size:
                 drawn = np.arange(pool.count, dtype=ranks.dtype) + ranks.dtype.type(pool.first)
             else:
-                drawn = np.unique(rng.integers(pool.first, pool.last, 2 * missing.size + 8, ranks.dtype, endpoint=True))
-            fresh = rng.permutation(drawn[usable(drawn) & ~np.isin(drawn, ranks[keep])])[: missing.size]
+                drawn = np.sort(rng.integers(pool.first, pool.last, 2 * missing.size + 8, ranks.dtype, endpoint=True))
+                drawn = drawn[_is_new(drawn)]
+            free = usable(drawn)
+            kept = np.sort(ranks[keep])
+            places = np.minimum(np.searchsorted(drawn, kept), drawn.size - 1)
+            free[places[drawn[places] == kept]] = False
+            fresh = rng.permutation(drawn[free])[: missing.size]
             ranks[missing[: fresh.size]], keep[missing[: fresh.size]] = fresh, True
             exhausted |= not fresh.size
     return allowed.values(ranks)
+
+
+def _is_new(ordered: Array) -> Array:
+    """Sorting and this take the place of `np.unique` and `np.isin`, which are slow on millions of integers."""
+    return np.concatenate([np.ones(min(ordered.size, 1), bool), ordered[1:] != ordered[:-1]])
 
 
 def _avoided(allowed: Range) -> list[Range]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
 from collections.abc import Generator
 from dataclasses import asdict
 from pathlib import Path
@@ -12,17 +14,24 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._audit import formats
+from .._audit.attribution import frame_in_test
 from .._audit.patching import Patches
 from .._audit.sites import Site, Sites
+from .._core.files import write_whole
 from .outcomes import failed_lines
+from .settings import names
 from .summary import fail_run, is_worker
 
 if TYPE_CHECKING:
     from .._compare.margin import Margin
 
 _WRITERS = {".json": formats.as_json, ".html": formats.as_html}
+_SAW_NOTHING = (
+    "The audit saw no comparison, so it says nothing of this suite. If the tests use an assertion of their own,"
+    " name it in the ini option mlnumerics_audit_helpers."
+)
 _RUNNERS = ("_pytest.", "hypothesis.", "unittest.")
-_WORKER_KEY = "mlnumerics_sites"
+_WORKER_KEY, _HELPERS_KEY = "mlnumerics_sites", "mlnumerics_unfound_helpers"
 
 
 class AuditPlugin:
@@ -30,20 +39,33 @@ class AuditPlugin:
         self._config = config
         self._files: list[Path] = []
         self._item: pytest.Item | None = None
-        self._sites = Sites()
+        self._sites, self._modules = Sites(), 0
         # The calls since the last test report, which tells the expected failures from the real ones.
         self._passed, self._failed = Sites(), Sites()
+        self._audits = audits
+        self._unwritten: dict[Path, OSError] = {}
+        self._helpers = names(config.getini("mlnumerics_audit_helpers")) if audits else []  # those not yet found
+        for name in self._helpers:
+            if not re.fullmatch(r"\w+([.:]\w+)+", name):
+                raise pytest.UsageError(
+                    f"mlnumerics_audit_helpers: write module.function or module.Class.method, not {name!r}"
+                )
+        self._patches = Patches(self.record, config.getini("python_files"))
         if audits:
-            patches = Patches(self.record, config.getini("python_files"))
-            patches.install()
-            config.add_cleanup(patches.remove)
+            self._patches.install()
+            config.add_cleanup(self._patches.remove)
 
     def record(self, check: str, margin: Margin, frame: FrameType) -> None:
-        file, line, item = frame.f_code.co_filename, frame.f_lineno, self._item
-        if item and frame.f_globals.get("__name__", "").startswith(_RUNNERS):  # the gradcheck marker called
-            file, line = _definition(item)
+        called, item = (frame.f_code.co_filename, frame.f_lineno), self._item
+        if item and (found := frame_in_test(frame, getattr(item, "originalname", item.name))):
+            where = found.f_code.co_filename, found.f_lineno
+        elif item and frame.f_globals.get("__name__", "").startswith(_RUNNERS):  # the gradcheck marker called
+            where = called = _definition(item)
+        else:
+            where = called
+        via = None if where == called or frame.f_globals.get("__name__", "").startswith(_RUNNERS) else called
         (self._failed if margin.failed else self._passed).add(
-            Site.of(file, line, check, item.nodeid if item else "", margin)
+            Site.of(*where, check, item.nodeid if item else "", margin, via)
         )
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -55,6 +77,9 @@ class AuditPlugin:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._settle(set())
         self._item = item
+        if self._helpers and len(sys.modules) != self._modules:  # a helper's module may be imported at any time
+            self._modules = len(sys.modules)
+            self._helpers = [name for name in self._helpers if not self._patches.watch_helper(name)]
         try:
             return (yield)
         finally:
@@ -79,29 +104,46 @@ class AuditPlugin:
     def pytest_testnodedown(self, node: Any) -> None:
         for fields in getattr(node, "workeroutput", {}).get(_WORKER_KEY, ()):
             self._sites.add(Site(**fields))
+        unfound = getattr(node, "workeroutput", {}).get(_HELPERS_KEY, self._helpers)
+        self._helpers = [name for name in self._helpers if name in unfound]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._settle(set())
         config: Any = self._config
         if is_worker(config):
             config.workeroutput[_WORKER_KEY] = list(map(asdict, self._sites))
+            config.workeroutput[_HELPERS_KEY] = self._helpers
             return
         for file in self._files:
-            file.write_text(_WRITERS[file.suffix.lower()](self._sites, config.rootpath), encoding="utf-8")
-        if self._fails_audit():
+            try:
+                write_whole(file, _WRITERS[file.suffix.lower()](self._sites, config.rootpath).encode())
+            except OSError as error:
+                self._unwritten[file] = error
+        if self._fails_audit() or self._unwritten:
             fail_run(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("mlnumerics: tolerance used")
         for line in formats.as_lines(self._sites, self._config.rootpath, whole=self._config.option.verbose > 0):
             terminalreporter.line(line)
+        if self._audits and not any(True for _ in self._sites):
+            terminalreporter.line(_SAW_NOTHING, yellow=True)
+        for name in self._helpers:
+            terminalreporter.line(
+                f"mlnumerics_audit_helpers names {name}, but no module that was loaded has it", yellow=True
+            )
         for file in self._files:
-            terminalreporter.line(f"report written to {file}")
+            if file in self._unwritten:
+                terminalreporter.line(
+                    f"ERROR: cannot write {file}: {self._unwritten[file].strerror}", red=True, bold=True
+                )
+            else:
+                terminalreporter.line(f"report written to {file}")
         if self._fails_audit():
             terminalreporter.line("ERROR: --mlnumerics-audit-fail found vacuous calls", red=True, bold=True)
 
     def _fails_audit(self) -> bool:
-        return self._config.option.mlnumerics_audit_fail and any(s.vacuous and s.audited for s in self._sites)
+        return self._config.option.mlnumerics_audit_fail and any(site.vacuous for site in self._sites)
 
 
 def _definition(item: pytest.Item) -> tuple[str, int]:

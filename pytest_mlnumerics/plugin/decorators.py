@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+from .._core.private import convenience
+
 
 class _TakesDtype(pytest.MarkDecorator):
     """`np.float32` and `jnp.bfloat16` are classes, which pytest would take for the test to mark."""
@@ -17,11 +19,17 @@ class _TakesDtype(pytest.MarkDecorator):
         return super().__call__(*args, **kwargs)
 
 
+def _taking_dtype(plain: pytest.MarkDecorator) -> pytest.MarkDecorator:
+    with convenience("take a NumPy or JAX dtype as a marker's only argument"):
+        return _TakesDtype(plain.mark, _ispytest=True)
+    return plain
+
+
 requires = pytest.mark.requires
-requires_amp = _TakesDtype(pytest.mark.requires_amp.mark, _ispytest=True)
+requires_amp = _taking_dtype(pytest.mark.requires_amp)
 requires_api = pytest.mark.requires_api
 requires_cuda = pytest.mark.requires_cuda
-requires_dtype = _TakesDtype(pytest.mark.requires_dtype.mark, _ispytest=True)
+requires_dtype = _taking_dtype(pytest.mark.requires_dtype)
 requires_gpu = pytest.mark.requires_gpu
 requires_jax = pytest.mark.requires_jax
 requires_mps = pytest.mark.requires_mps

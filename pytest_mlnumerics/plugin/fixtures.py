@@ -11,6 +11,7 @@ import pytest
 import pytest_mlnumerics
 
 from .._core import scope
+from .._core.private import convenience
 from .running import Running
 
 _TAKEN = pytest.StashKey[list[str]]()
@@ -22,9 +23,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     taken = session.config.stash[_TAKEN] = []
     holder = ModuleType(f"{__name__}.free")
     for fixture in (allclose, assert_close, assert_golden, gradcheck, tolerance):
-        if session._fixturemanager.getfixturedefs(fixture.__name__, session):
-            taken.append(fixture.__name__)
-        else:
+        with convenience("leave a fixture's name to another plugin"):
+            if session._fixturemanager.getfixturedefs(fixture.__name__, session):
+                taken.append(fixture.__name__)
+        if fixture.__name__ not in taken:
             setattr(holder, fixture.__name__, pytest.fixture(fixture, scope="session"))
     session.config.pluginmanager.register(holder)
 
@@ -43,7 +45,9 @@ def assert_close() -> Callable[..., None]:
 
 def allclose() -> Callable[..., Any]:
     """`assert allclose(actual, expected)`: `assert_close` as a truth value."""
-    return pytest_mlnumerics.allclose
+    from . import allclose_fixture
+
+    return allclose_fixture.allclose
 
 
 def tolerance() -> Callable[..., Any]:

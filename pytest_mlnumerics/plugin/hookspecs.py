@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from .._backends.general.arrays import Backend
     from .._core.tolerances import Tolerance
 
 
@@ -19,6 +20,11 @@ def pytest_mlnumerics_tolerance(
 
     Return a `Tolerance`, a mapping of the `tolerance` marker's keywords, `(rtol, atol)`, or None to pass.
     """
+
+
+@pytest.hookspec(firstresult=True)
+def pytest_mlnumerics_backend(array_type: type) -> Backend | None:
+    """How to read arrays of a type that the plugin does not know, or None to pass. It is asked once for each type."""
 
 
 @pytest.hookspec

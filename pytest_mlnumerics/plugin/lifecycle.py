@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -10,8 +11,8 @@ import pytest
 
 from . import outcomes
 from .markers import our_marks
-from .options import as_usage_error, names
 from .running import RUNNING, SHARED, Running, Shared
+from .settings import as_usage_error, names
 from .summary import Summary
 
 
@@ -30,14 +31,20 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Summary(config), "mlnumerics-summary")
 
 
+def pytest_plugin_registered(plugin: object) -> None:
+    backends = sys.modules.get("pytest_mlnumerics._backends")
+    if backends and hasattr(plugin, "pytest_mlnumerics_backend"):
+        backends.forget_owners()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if config.stash[SHARED].required:
-        from .requires import check_names
+        from .requires import checked_names
 
         with as_usage_error("--mlnumerics-require"):
-            check_names(config.stash[SHARED].required)
+            config.stash[SHARED].required = checked_names(config.stash[SHARED].required)
     if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
         from .matrix import wanted
 
@@ -53,6 +60,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    for item in items:
+        # Hypothesis gives each case its own saved examples, and its own instance of a class, only if it sees this mark.
+        if hasattr(item, "callspec") and not item.get_closest_marker("parametrize"):
+            for axis in ("device", "dtype"):
+                if axis in item.callspec.params and f"{axis}s" in our_marks(item):
+                    item.add_marker(pytest.mark.parametrize(axis, [item.callspec.params[axis]]))
     if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
         from .matrix import narrow
 

@@ -15,8 +15,8 @@ from .._capabilities.requirements import Requirement, on_device, requirement
 from .._core.arguments import check_keywords
 from .._core.dtypes import FLOATS, as_dtype
 from .markers import Marks, our_marks
-from .options import as_usage_error, names
 from .running import Running
+from .settings import as_usage_error, names
 
 _NAMERS: dict[str, Callable[[Any], str]] = {"device": machine.device_name, "dtype": lambda dtype: as_dtype(dtype).name}
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -34,6 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--mlnumerics-audit-fail", action="store_true", help="audit, and fail the run if a call is vacuous")
     parser.addini("mlnumerics_tolerances", "lines of 'dtype[@device] rtol=... atol=...'", "linelist")
     parser.addini("mlnumerics_preset", "the default tolerances: scaled, exact, torch or jax")
+    parser.addini("mlnumerics_audit_helpers", "the dotted names of the suite's own closeness assertions", "linelist")
     parser.addini("mlnumerics_require", "as --mlnumerics-require", "linelist")
 
 
@@ -58,20 +56,3 @@ def _start_audit(config: pytest.Config, given: Any) -> None:
         from .audit import AuditPlugin
 
         config.pluginmanager.register(AuditPlugin(config, audits=audits), "mlnumerics-audit")
-
-
-def names(values: list[str]) -> list[str]:
-    """The words of a repeatable option or a list in the ini file, split at commas and spaces."""
-    return list(dict.fromkeys(word for value in values for word in re.findall(r"[^\s,]+", uncommented(value))))
-
-
-def uncommented(line: object) -> str:
-    return re.sub(r"(^|\s)[#;].*", "", str(line))
-
-
-@contextlib.contextmanager
-def as_usage_error(setting: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise pytest.UsageError(f"{setting}: {error}") from None

@@ -8,7 +8,7 @@ from .._capabilities import machine
 from .._core import scope
 from . import gradcheck, matrix, requires, switches, tolerances
 from .outcomes import failed_lines
-from .running import Running
+from .running import Running, skipped
 
 
 def prepare(item: pytest.Item, running: Running) -> None:
@@ -32,7 +32,7 @@ def prepare(item: pytest.Item, running: Running) -> None:
     for unwanted in absent:
         if unwanted.problem(machine.current) is None:
             reason = f"needs a machine without {unwanted.needs}; found that this one has it"
-            raise pytest.skip.Exception(reason, _use_item_location=True)
+            raise skipped(reason)
     needs = [*present, *case.requirements(), *settings.requirements()]
     problems = [(needed, problem) for needed in needs if (problem := needed.problem(machine.current))]
     # One that is required must not hide behind one that may be skipped.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._capabilities import machine
-from .._capabilities.requirements import Requirement, requirement
+from .._capabilities.requirements import BUILT_IN, Requirement, requirement
+from .._core import scope
 from .markers import Marks
 
 _NEED_ARGUMENTS = ("dtype", "api")  # so only a test can say what is required of them
@@ -37,10 +38,18 @@ def is_required(needed: Requirement, required: Sequence[str]) -> str | None:
     return next((name for name in underlying if name in required and unmet([name])), None)
 
 
-def check_names(required: Sequence[str]) -> None:
-    for name in required:
+def checked_names(required: Sequence[str]) -> list[str]:
+    """The capabilities that `required` names, in whatever case."""
+    known = {name.lower(): name for name in (*_custom(required), *BUILT_IN)}
+    found = [name if name in known.values() else known.get(name.lower(), name) for name in required]
+    for name in found:
         if name not in _NEED_ARGUMENTS:
             requirement(name)
+    return found
+
+
+def _custom(required: Sequence[str]) -> list[str]:
+    return [] if BUILT_IN.keys() >= set(required) else list(scope.current.capabilities())
 
 
 def unmet(required: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from .._core import scope
+from .._core.private import convenience
 from .markers import Marks, our_marks
 
 if TYPE_CHECKING:
@@ -33,13 +34,19 @@ SHARED = pytest.StashKey[Shared]()
 RUNNING = pytest.StashKey["Running"]()
 
 
+def skipped(reason: str) -> BaseException:
+    with convenience("report a skip at the test's own line"):
+        return pytest.skip.Exception(reason, _use_item_location=True)
+    return pytest.skip.Exception(reason)
+
+
 class Running(scope.Scope):
     """`item` is None between tests, as during collection."""
 
     def __init__(self, config: pytest.Config, item: pytest.Item | None = None) -> None:
         super().__init__()
         self.config, self.item, self.shared = config, item, config.stash[SHARED]
-        self.recording = bool(config.option.mlnumerics_report)
+        self.recording = config.pluginmanager.has_plugin("mlnumerics-audit")
         self.marks: Marks = our_marks(item) if item else {}
         self.marker_layers: list[Layer] = []
         self.switches: list[contextlib.AbstractContextManager[Any]] = []  # not yet entered
@@ -75,6 +82,9 @@ class Running(scope.Scope):
             layers += [] if answer is None else [hook_layer(answer)]
         return layers + [layer for kind, layer in self.shared.ini_layers if kind in (None, device)]
 
+    def backend_for(self, kind: type) -> Any:
+        return self.config.hook.pytest_mlnumerics_backend(array_type=kind)
+
     def capabilities(self) -> dict[str, Any]:
         folder, shared = self.item.path.parent if self.item else None, self.shared
         if folder is None or folder not in shared.capabilities:
@@ -97,7 +107,7 @@ class Running(scope.Scope):
             self.must_fail = True
             pytest.fail(f"{reason}. This is an error because --mlnumerics-require names {name}.", pytrace=False)
         self.missing = needed.capabilities[0]
-        raise pytest.skip.Exception(reason, _use_item_location=True)
+        raise skipped(reason)
 
     def show_progress(self, text: str) -> None:
         terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")

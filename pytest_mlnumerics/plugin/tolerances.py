@@ -13,7 +13,7 @@ from .._core.arguments import check_name
 from .._core.dtypes import as_dtype
 from .._core.tolerances import Layer, Tolerance
 from .markers import arguments
-from .options import as_usage_error, uncommented
+from .settings import as_usage_error, uncommented
 
 _AMOUNTS = ("rtol", "atol", "ulps")
 _KEYWORDS = (*_AMOUNTS, "preset")
@@ -42,7 +42,7 @@ def hook_layer(answer: Any) -> Layer:
 def ini_layers(lines: Sequence[str], preset: str) -> list[tuple[str | None, Layer]]:
     """Each with the kind of device that it is for, the most specific first."""
     found = {}
-    for line in filter(None, (uncommented(line).strip() for line in lines)):
+    for line in _entries(lines):
         with as_usage_error(f"mlnumerics_tolerances, in the line {line!r}"):
             dtype, device, amounts = _parse(line)
             if (dtype, device) in found:
@@ -53,16 +53,26 @@ def ini_layers(lines: Sequence[str], preset: str) -> list[tuple[str | None, Laye
     # A float32 line covers complex64 too, unless that has its own.
     layers = [found[key] for key in sorted(found, key=lambda key: (key[1] is None, not key[0].is_complex))]
     with as_usage_error("mlnumerics_preset"):
-        return [*layers, (None, Layer("the ini option mlnumerics_preset", preset=uncommented(preset).strip() or None))]
+        return [
+            *layers,
+            (None, Layer("the ini option mlnumerics_preset", preset=uncommented(preset).strip(" \"'").lower() or None)),
+        ]
+
+
+def _entries(lines: Sequence[str]) -> list[str]:
+    """One for each dtype. A semicolon separates two of them, unless a setting follows it."""
+    texts = (uncommented(part) for line in lines for part in str(line).splitlines())
+    entries = (entry for text in texts for entry in re.split(r";(?!\s*\w+\s*=)", text))
+    return [stripped for entry in entries if (stripped := entry.strip())]
 
 
 def _parse(line: str) -> tuple[Any, str | None, dict[str, Any]]:
-    target, *settings = re.split(r"[\s,]+", re.sub(r"\s*([=@])\s*", r"\1", line).strip(", "))
-    name, at, device = target.partition("@")
+    target, *settings = re.split(r"[\s,;]+", re.sub(r"\s*([=@])\s*", r"\1", line.lower()).strip(",; "))
+    name, at, device = target.rstrip(":").partition("@")
     if not settings or "=" in target:
         raise ValueError(_FORM)
     if at:
-        check_name("device", device.lower(), KINDS)
+        check_name("device", device, KINDS)
     amounts = {}
     for key, equals, text in (setting.partition("=") for setting in settings):
         if not equals or key in amounts:
@@ -72,4 +82,4 @@ def _parse(line: str) -> tuple[Any, str | None, dict[str, Any]]:
             amounts[key] = float(text)
         except ValueError:
             raise ValueError(f"{key} must be a number, such as 1e-5, not {text!r}") from None
-    return as_dtype(name), device.lower() or None, amounts
+    return as_dtype(name), device or None, amounts

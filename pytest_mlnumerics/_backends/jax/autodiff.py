@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,9 @@ class JaxAutodiff(Autodiff):
 
     def is_state(self, value: Any) -> bool:
         return modules.is_state(value)
+
+    def is_variable(self, value: Any) -> bool:
+        return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Variable)
 
     def no_tangent(self, leaf: Any) -> Any:
         return np.zeros(np.shape(leaf), jax.dtypes.float0)

@@ -37,6 +37,19 @@ def _devices() -> list[Any]:
             del os.environ[_PREALLOCATE]
 
 
+def _allocators_share() -> float:
+    """Of a card's memory. `bytes_limit` is this share, where `memory_gb` means the whole."""
+    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return float(share or 0.75)
+
+
+def _cpus() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cpu"))
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return []
+
+
 def _kind(device: Any) -> str:
     rocm = device.platform == "gpu" and "rocm" in device.client.platform_version.lower()
     return "rocm" if rocm else device_name(device).partition(":")[0]
@@ -66,6 +79,8 @@ class JaxRuntime(Runtime):
             if _kind(device) == kind:
                 major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
                 memory = (device.memory_stats() or {}).get("bytes_limit")
+                if memory and device.platform == "gpu":
+                    memory /= _allocators_share()
                 capability = (int(major), int(minor)) if kind == "cuda" else None
                 found.append(Device(device.device_kind, capability, memory and memory / 1e9))
         return found
@@ -78,7 +93,7 @@ class JaxRuntime(Runtime):
         kind = "cuda" if kind == "gpu" else kind
         name = kind if index in ("", "0") else f"{kind}:{index}"
         accelerators = _devices()
-        for candidate in jax.local_devices(backend="cpu") if kind == "cpu" else accelerators:
+        for candidate in _cpus() if kind == "cpu" else accelerators:
             if device_name(candidate) == name:
                 return candidate
         raise ValueError(f"JAX has no device {device!r} here")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from ..._core.dtypes import Array, DType, as_dtype
 from ..._core.layouts import Layout
+from ..._core.private import convenience
 from ..._core.trees import Node
 from ..numpy.storage import HOST
 from ..protocols import Arrays, View
@@ -21,6 +22,8 @@ _IN_NUMPY = {
     dtype: as_dtype(dtype)
     for dtype in (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.bool)
 }
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PACKED = getattr(torch, "float4_e2m1fn_x2", None)
 _FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -41,12 +44,15 @@ class TorchArrays(Arrays):
 
     def view(self, array: torch.Tensor) -> View:
         dtype = _IN_NUMPY.get(array.dtype)
-        if dtype and array.is_cpu and array.numel() <= _SMALL:
+        if dtype and type(array) in _PLAIN and array.is_cpu and array.numel() <= _SMALL:
             try:
                 values = array.numpy()
                 return View(values, HOST, dtype, values.shape, "torch")
             except (RuntimeError, TypeError):
                 pass  # it needs the decoding below
+        if array.dtype == _PACKED:
+            values = self.to_numpy(array)
+            return View(values, HOST, as_dtype(values.dtype), values.shape, "torch", str(array.device), str(_PACKED))
         label = str(array.dtype) if array.is_quantized or array.dtype == torch.complex32 else None
         data = _dense(array)
         dtype = as_dtype(data.dtype if array.is_quantized else array.dtype)
@@ -55,10 +61,17 @@ class TorchArrays(Arrays):
         return View(data, TENSORS, dtype, tuple(data.shape), "torch", str(data.device), label)
 
     def describe(self, array: torch.Tensor) -> tuple[DType | None, str]:
-        plain = array.layout == torch.strided and not array.is_quantized
+        plain = array.layout == torch.strided and not array.is_quantized and array.dtype != _PACKED
         return as_dtype(array.dtype) if plain else None, str(array.device)
 
+    def is_plain(self, array: torch.Tensor) -> bool:
+        return super().is_plain(array) and not _is_wrapper(array)
+
     def to_numpy(self, array: torch.Tensor) -> Array:
+        if array.dtype == _PACKED:  # two values in each byte, the first in its low half
+            codes = np.atleast_1d(array.detach().view(torch.uint8).cpu().numpy())
+            halves = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+            return halves.view(as_dtype("float4_e2m1fn").numpy)
         data = _dense(array).cpu()
         if data.is_floating_point() and data.dtype not in _IN_NUMPY:
             bits = data.view(torch.int16 if data.itemsize == 2 else torch.uint8)
@@ -90,7 +103,7 @@ class TorchArrays(Arrays):
                 storages[key] = data.untyped_storage().clone()
             found = data.new_empty(0).set_(storages[key], data.storage_offset(), data.shape, data.stride())
             found = found.conj() if data.is_conj() else found
-            return found._neg_view() if data.is_neg() else found
+            return -found if data.is_neg() else found
 
         def tracked_alike(copied: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
             if isinstance(array, torch.nn.Parameter):
@@ -126,7 +139,9 @@ class TorchArrays(Arrays):
                 dict(enumerate(value.unbind())),
                 lambda parts: torch.nested.as_nested_tensor(parts, layout=value.layout),
             )
-        registered = _pytree.SUPPORTED_NODES.get(type(value))
+        registered = None
+        with convenience("open the containers that are registered with torch"):
+            registered = importlib.import_module("torch.utils._pytree").SUPPORTED_NODES.get(type(value))
         if registered is None:
             return None
         children, static = registered.flatten_fn(value)
@@ -138,15 +153,39 @@ class TorchArrays(Arrays):
         )
 
 
+def _is_wrapper(array: torch.Tensor) -> bool:
+    """Whether a subclass computes by rules of its own, so that its storage need not hold its values."""
+    return type(array) not in _PLAIN and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _unwrapped(array: Any) -> torch.Tensor:
+    """The values that a distributed or a quantised tensor stands for."""
+    for method in ("full_tensor", "wait", "dequantize"):
+        if getattr(type(array), method, None) not in (None, getattr(torch.Tensor, method, None)):
+            with torch.no_grad():
+                return _dense(getattr(array, method)()).to(array.dtype)
+    raise TypeError(
+        f"cannot read the values of a {type(array).__name__}; convert it to a plain tensor,"
+        " or register it with the hook pytest_mlnumerics_backend"
+    )
+
+
+def _is_storageless(array: torch.Tensor) -> bool:
+    """Autograd returns such a tensor for a derivative that is zero."""
+    with convenience("recognise autograd's zero tensors"):
+        return bool(array._is_zerotensor())
+    return False
+
+
 def _dense(array: torch.Tensor) -> torch.Tensor:
     if array.is_meta or type(array).__name__ == "FakeTensor":
         raise ValueError("a meta tensor has no data to compare; create it on a real device, such as 'cpu'")
-    data = array.detach()
+    data = _unwrapped(array) if _is_wrapper(array) else array.detach()
     if data.is_quantized:
         data = data.dequantize()
     elif data.layout != torch.strided:
         data = data.to_dense()
-    elif data._is_zerotensor():  # what autograd returns, without storage, for a derivative that is zero
+    elif _is_storageless(data):
         data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
     elif data.dtype == torch.complex32:
         data = data.to(torch.complex64)

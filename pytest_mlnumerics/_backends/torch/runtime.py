@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from ..._core.dtypes import DType
+from ..._core.dtypes import FLOAT64, DType
+from ..._core.private import convenience
 from ..protocols import Device, Runtime
 from .arrays import ARRAYS
 
@@ -34,7 +37,21 @@ class TorchRuntime(Runtime):
         # ROCm fills in major and minor too, but they are not CUDA's compute capability.
         return [Device(p.name, (p.major, p.minor) if kind == "cuda" else None, p.total_memory / 1e9) for p in found]
 
+    def try_open(self, kind: str) -> None:
+        # The count comes from NVML, which also lists a card that is busy, or whose driver does not fit.
+        if kind in ("cuda", "rocm") and not torch.cuda.is_initialized():
+            # In another process, since starting CUDA in this one would break later forks.
+            program = "import torch; torch.zeros(1, device='cuda').item()"
+            tried = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+            if tried.returncode:
+                raise RuntimeError(
+                    next((line for line in tried.stderr.splitlines()[::-1] if "Error" in line), "a crash")
+                )
+
     def try_dtype(self, dtype: DType, device: str) -> None:
+        # Many XPU devices can allocate float64, but not compute in it.
+        if device.startswith("xpu") and dtype.part is FLOAT64 and not torch.xpu.get_device_properties(device).has_fp64:
+            raise TypeError("this XPU has no float64 arithmetic")
         torch.empty(2, dtype=ARRAYS.dtype_object(dtype), device=device)
 
     def try_amp(self, dtype: DType, device: str) -> None:
@@ -58,7 +75,8 @@ class TorchRuntime(Runtime):
 
     def autocast(self, dtype: DType | None, device: str) -> AbstractContextManager[Any]:
         low = None if dtype is None else ARRAYS.dtype_object(dtype)
-        return torch.autocast(torch.device(device).type, low, enabled=low is not None)
+        # Its cache of cast weights lasts as long as the region, and so would hide an optimizer's step.
+        return torch.autocast(torch.device(device).type, low, enabled=low is not None, cache_enabled=False)
 
     @contextlib.contextmanager
     def tf32(self, enabled: bool) -> Iterator[None]:
@@ -69,19 +87,28 @@ class TorchRuntime(Runtime):
         newer = [matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul] if hasattr(cudnn, "conv") else []
         with contextlib.ExitStack() as undo:
             for switch in newer:
-                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                undo.callback(_set_flag, switch, "fp32_precision", switch.fp32_precision)
             before = "highest", True
             with contextlib.suppress(RuntimeError):
                 before = torch.get_float32_matmul_precision(), before[1]
             with contextlib.suppress(RuntimeError):
                 before = before[0], cudnn.allow_tf32
             undo.callback(torch.set_float32_matmul_precision, before[0])
-            undo.callback(setattr, cudnn, "allow_tf32", before[1])
+            undo.callback(_set_flag, cudnn, "allow_tf32", before[1])
             torch.set_float32_matmul_precision("high" if enabled else "highest")
-            cudnn.allow_tf32 = enabled
+            _set_flag(cudnn, "allow_tf32", enabled)
             for switch in newer[1:3]:
-                switch.fp32_precision = "tf32" if enabled else "ieee"
+                _set_flag(switch, "fp32_precision", "tf32" if enabled else "ieee")
             yield
+
+
+def _set_flag(holder: Any, name: str, value: Any) -> None:
+    """torch's own test utilities freeze these flags when they are imported."""
+    with contextlib.ExitStack() as thawed:
+        with convenience("switch TF32 beside torch's test utilities"):
+            thawed.enter_context(vars(torch.backends.m)["__allow_nonbracketed_mutation"]())  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError) if torch.backends.flags_frozen() else contextlib.nullcontext():
+            setattr(holder, name, value)
 
 
 RUNTIME = TorchRuntime()

@@ -28,9 +28,10 @@ class TensorStorage:
     def take(self, data: torch.Tensor, positions: Array | None = None) -> torch.Tensor:
         size, device = data.numel(), data.device
         index = _sample_positions(size, device) if positions is None else torch.from_numpy(positions).to(device)
-        if data.is_floating_point() and data.itemsize == 1:
-            return data.view(torch.uint8).take(index).view(data.dtype)
-        return data.take(index)
+        bits = data.view(torch.uint8) if data.is_floating_point() and data.itemsize == 1 else data
+        # MPS has no `take`. Flattening copies a strided tensor, so other devices keep it.
+        found = bits.reshape(-1).index_select(0, index) if device.type == "mps" else bits.take(index)
+        return found if bits is data else found.view(data.dtype)
 
     def sort(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(parts)).sort().values

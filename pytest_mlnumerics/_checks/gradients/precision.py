@@ -162,7 +162,12 @@ class Exercise(NamedTuple):
 
 
 def check_precision(
-    own: Point, wide: Point, mode: str, exercises: tuple[Exercise, Exercise], settings: Settings, skipped: dict[str, str]
+    own: Point,
+    wide: Point,
+    mode: str,
+    exercises: tuple[Exercise, Exercise],
+    settings: Settings,
+    skipped: dict[str, str],
 ) -> float:
     """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
     used = 0.0
@@ -171,7 +176,11 @@ def check_precision(
         known = None if number else (exercises[0].first.gradients, exercises[1].first.gradients)
         for name, found in judged(own, ours, truth, seeds, wide.precision, settings, known=known).items():
             if found.status == WRONG:
-                of = name if mode == "rev" else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
+                of = (
+                    name
+                    if mode == "rev"
+                    else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
+                )
                 raise _imprecise(found, name, of, mode, own.coarsest, wide)
             used = max(used, found.used)
             if found.status == TOO_NOISY:
