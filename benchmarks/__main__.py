@@ -12,6 +12,12 @@ NAMES = (
     "audit_scipy",
     "builtin_gradients",
     "gradient_verdicts",
+    "composed_verdicts",
+    "op_db_verdicts",
+    "contract_faults",
+    "contract_alarms",
+    "nan_origins",
+    "wrong_layers",
 )
 
 if sys.argv[1:] and sys.argv[1] not in NAMES:

@@ -91,7 +91,7 @@ def fast_gradcheck(f, x):
 
 
 def run_case(job):
-    number, (name, dtype, shape, magnitude), sections, with_jax = job
+    number, (name, dtype, shape, magnitude), sections, with_jax, peers = job
     torch.set_num_threads(1)
     torch.manual_seed(number)
     x = (torch.randn(shape, dtype=torch.float64) * magnitude).to(dtype)
@@ -102,6 +102,7 @@ def run_case(job):
         for bug in (None, *(bug for bug in BUGS if matters(name, bug, x)))
         for section in sections
         for checker, check in checks(name, bug, x, section, with_jax).items()
+        if peers or checker.startswith("check_")
     ]
 
 
@@ -110,13 +111,16 @@ def main():
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--jax-share", type=float, default=0.1, help="of the cases; JAX takes five times as long")
+    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--sections", default="free,locked,reference")
     options = parser.parse_args()
     cases = list(enumerate(itertools.product(OPS, DTYPES, SHAPES, MAGNITUDES)))
     if options.quick:
         cases = [cases[i] for i in sorted(np.random.default_rng(0).permutation(len(cases))[: len(cases) // 10])]
     with_jax = np.random.default_rng(1).random(cases[-1][0] + 1) < options.jax_share
-    jobs = [(number, case, options.sections.split(","), with_jax[number]) for number, case in cases]
+    jobs = [
+        (number, case, options.sections.split(","), with_jax[number], not options.no_peers) for number, case in cases
+    ]
     counts = collections.defaultdict(collections.Counter)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for section, checker, bug, outcome, case in itertools.chain.from_iterable(

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from . import strategies
     from ._backends.general.arrays import Backend
     from ._capabilities.requirements import available
+    from ._checks.contract.checks import ContractResult, check_contract
+    from ._checks.finite import check_finite
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
     from ._checks.gradients.orders import GradResult
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "ContractResult",
     "GradResult",
     "InconclusiveCheck",
     "ReferenceResult",
@@ -42,7 +45,9 @@ __all__ = [
     "assert_close",
     "available",
     "check_autocast",
+    "check_contract",
     "check_devices",
+    "check_finite",
     "check_grads",
     "check_jvp",
     "check_reference",
@@ -71,6 +76,8 @@ _HOMES = {
     "_core.tolerances": ("Tolerance",),
     "_capabilities.requirements": ("available",),
     "_compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
+    "_checks.contract.checks": ("ContractResult", "check_contract"),
+    "_checks.finite": ("check_finite",),
     "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
     "_checks.gradients.orders": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),

@@ -191,7 +191,8 @@ def _depth_plot(row: dict[str, Any]) -> str:
     )
     width = 8 * len(layers)
     return (
-        f'<figure><svg viewBox="0 0 {width} 100" width="{min(max(width, 160), 900)}" height="100" preserveAspectRatio="none">'
+        f'<figure><svg viewBox="0 0 {width} 100" width="{min(max(width, 160), 900)}" height="100"'
+        ' preserveAspectRatio="none">'
         f'{bars}<line x2="{width}" y1="50" y2="50" stroke="gray"/></svg><figcaption>{html.escape(_where(row))}'
         f"<small>Error over budget by depth, on a log scale. {html.escape(row['place'].get('layer') or '')}</small>"
         "</figcaption></figure>"

@@ -17,6 +17,7 @@ from .general.arrays import Backend, GeneralArrays, standard_backend
 from .labelled import is_labelled, open_labelled
 from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Module, Runtime
+from .watching import Guard, Trace
 
 FRAMEWORKS = ("torch", "jax", "numpy")
 NUMPY: Arrays = ARRAYS
@@ -38,6 +39,16 @@ def autodiff(framework: str) -> Autodiff:
 
 def runtime(framework: str) -> Runtime:
     return cast(Runtime, _part(framework, "runtime"))
+
+
+def guard(framework: str) -> type[Guard]:
+    return cast(type[Guard], _part(framework, "guard")) if framework == "torch" else Guard
+
+
+def tracing(framework: str) -> Trace:
+    if framework not in ("torch", "jax"):
+        raise NotImplementedError("only the operations of torch and JAX can be traced")
+    return cast(Trace, _part(framework, "tracing"))
 
 
 def loaded() -> list[str]:

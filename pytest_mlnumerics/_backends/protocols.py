@@ -18,6 +18,7 @@ from .._core.trees import Node
 Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 # From one cotangent for each output to one gradient for each input, or None where no path leads to it.
 Pullback: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+Enter: TypeAlias = Callable[[str, tuple[Any, ...], dict[str, Any]], None]  # a layer's name and its arguments
 
 
 class Storage(Protocol):
@@ -106,6 +107,14 @@ class Arrays(ABC):
         """Copies that a function cannot tell from `arrays`: those that share memory still do."""
         return [copy.deepcopy(array) for array in arrays]
 
+    def snapshot(self, array: Any) -> Any:
+        """The present values, which later writes do not reach, without any record of how they were computed."""
+        return array
+
+    def version(self, array: Any) -> object:
+        """Something that changes whenever `array` is written."""
+        return None
+
     def from_number(self, value: complex) -> Any:
         """An array that promotes as a Python number does."""
         return value
@@ -126,13 +135,17 @@ class Arrays(ABC):
 class Autodiff(ABC):
     """Runs and differentiates flat functions. Both derivatives can be differentiated again."""
 
+    differentiates = True
     differentiates_numbers = False
     nests_forward_mode = True
     records_connections = False  # whether a pullback gives None for an input that no path leads to
 
     @abstractmethod
-    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
-        """The outputs, and their pullback in the framework's own convention for complex numbers."""
+    def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
+        """The outputs, and their pullback in the framework's own convention for complex numbers.
+
+        With `twice`, the pullback may be called again.
+        """
 
     @abstractmethod
     def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -149,6 +162,10 @@ class Autodiff(ABC):
     def no_tangent(self, leaf: Any) -> Any:
         """What stands for the derivative of a leaf that has none."""
         return None
+
+    def over_batch(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` for each index of the first axis of its second argument."""
+        return function
 
     def zeros_like(self, array: Any) -> Any:
         """What stands for a gradient that no path leads to."""
@@ -199,9 +216,16 @@ class Autodiff(ABC):
         """A copy of one of this framework's random generators, or None for anything else."""
         return None
 
+    def is_generator(self, value: Any) -> bool:
+        """Whether `value` is a random generator, or a key."""
+        return self.generator_copy(value) is not None
+
     def randomness(self, devices: Sequence[str]) -> Randomness:
         """Note the global random state."""
         return Randomness(lambda: None, lambda: False)
+
+    def is_enabled(self) -> bool:
+        return True
 
     def enabled(self) -> AbstractContextManager[Any]:
         """A context in which differentiation is on."""
@@ -231,6 +255,14 @@ class Module(ABC):
     @abstractmethod
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
         """The module with `arrays`, and a function that reads them after a call. It may be `value`, changed."""
+
+    @abstractmethod
+    def layers(self) -> dict[str, Any]:
+        """The modules inside it, by their qualified names."""
+
+    @abstractmethod
+    def watching(self, enter: Enter, leave: Callable[[], None]) -> AbstractContextManager[Any]:
+        """A context in which each call of one of its layers is announced."""
 
     def restore(self) -> None:
         """Undo what a call did that Python's own containers do not show."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import mmap
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from .dtypes import Array
 
 LAYOUTS = ("contiguous", "transposed", "strided", "offset", "expanded", "channels_last")
+_FAR, _ALIGNED = 1 << 31, 256
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it only from 3.13
 
 
 class Layout(NamedTuple):
@@ -34,6 +38,27 @@ class Layout(NamedTuple):
         buffer = np.full(self.span, 7, np.uint8).astype(values.dtype)
         first = tuple(slice(None) if stride else slice(1) for stride in self.strides)
         self.view(buffer)[(*first, ...)] = values[(*first, ...)]
+        return buffer
+
+
+class FarLayout(Layout):
+    """The last row lies over 2^31 elements from the first. As many lie before that, where a wrapped offset lands."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> FarLayout:
+        strides = list(named_layout("contiguous", shape).strides)
+        axis = next(axis for axis, side in enumerate(shape) if side > 1)
+        apart = max(_FAR // (shape[axis] - 1) + 1, strides[axis])
+        strides[axis] = apart + -apart % _ALIGNED
+        return cls(shape, tuple(strides), _FAR)
+
+    def fill(self, values: Array) -> Array:
+        """Only the pages that hold an element take memory."""
+        flags = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE} if sys.platform == "linux" else {}
+        buffer = np.frombuffer(mmap.mmap(-1, self.span * values.itemsize, **flags), values.dtype)
+        self.view(buffer)[...] = values
         return buffer
 
 

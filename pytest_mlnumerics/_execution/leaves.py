@@ -66,6 +66,21 @@ def same_bits(first: Array, second: Array) -> bool:
     return np.array_equal(*(np.ascontiguousarray(x).reshape(-1).view(bits) for x in (first, second)))
 
 
+def differing_bits(found: Leaf, expected: Leaf, name: str | None = None) -> str | None:
+    """Says which elements differ, unless none does. Any NaN is as good as another."""
+    left, right, name = found.values, expected.values, name or expected.name
+    if same_bits(left, right):
+        return None
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return f"{name} is {found.dtype} {left.shape}, not {expected.dtype} {right.shape}"
+    differing = np.argwhere(np.atleast_1d((left != right) & ((left == left) | (right == right))))
+    if not len(differing):
+        return None
+    first = tuple(map(int, differing[0]))
+    new, old = (np.atleast_1d(side)[first] for side in (left, right))
+    return f"{len(differing):,} of {left.size:,} elements of {name} change, first {list(first)} from {old} to {new}"
+
+
 def selected(keyword: str, selectors: Any, names: Sequence[str]) -> set[str]:
     """The `names` that `selectors` pick: by position in args, by name, or by the name of a parent."""
     found: set[str] = set()

@@ -15,7 +15,7 @@ from .. import _backends
 from .._backends import output_trees, owner
 from .._core.dtypes import FLOAT32, FLOAT64, DType
 from .prepare import Request, prepare, with_numbers_narrowed
-from .program import Program
+from .program import Program, named_leaves
 from .runs import Call, call
 
 _T = TypeVar("_T")
@@ -28,6 +28,14 @@ class Plan:
     first: Call  # the caller's own call
     skipped: dict[str, str]  # what is left out, and why
     apart: Callable[[], Plan]  # the plan with an array that is passed twice as two
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the function draws from a global generator, or is given a generator or a key."""
+        given = [leaf for _, leaf in named_leaves(self.program.args, self.program.kwargs)]
+        given += [slot.value for place in self.program.places if place.module for slot in place.module.slots.values()]
+        frameworks = map(_backends.autodiff, _backends.loaded())
+        return bool(self.first.drew) or any(autodiff.is_generator(x) for autodiff in frameworks for x in given)
 
 
 def make_plan(request: Request, framework: str | None = None, **options: Any) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -66,7 +65,7 @@ def prepare(
     device: str | None = None,
     numbers: bool = False,
     apart: bool = False,
-    region: Region = contextlib.nullcontext,
+    region: Region | None = None,
 ) -> Program:
     """With `convert` every array moves to `framework`, and with `numbers` Python floats are inputs too.
 

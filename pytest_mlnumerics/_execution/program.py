@@ -15,12 +15,13 @@ from .. import _backends
 from .._backends import argument_trees, output_trees, owner
 from .._backends.protocols import Arrays, Autodiff, Module, Randomness
 from .._core.dtypes import FLOAT64, Array, DType
+from .._core.layouts import FarLayout
 from .._core.trees import render
 from .checking import count_call
 from .leaves import Leaf
 from .state import Snapshot
 
-Region: TypeAlias = Callable[["Program"], AbstractContextManager[Any]]
+Region: TypeAlias = Callable[["Program", "Bound"], AbstractContextManager[Any]]
 
 
 class Place(NamedTuple):
@@ -60,7 +61,7 @@ class Program:
     hidden: tuple[Module, ...]  # the modules that the function reaches by itself
     randomness: tuple[Randomness, ...]
     select: Callable[[Any], Any] | None = None  # the caller's `outputs=`
-    region: Region = contextlib.nullcontext  # around the forward pass
+    region: Region | None = None  # around the forward pass
 
     @property
     def arrays(self) -> Arrays:
@@ -136,11 +137,12 @@ class Program:
                 found[index] = self.autodiff.tracked(array) if leaf.tracked else array
         return [found[index] for index in range(len(found))]
 
-    def bind(self, arrays: Sequence[Any], *, as_they_are: bool = False) -> Bound:
+    def bind(self, arrays: Sequence[Any], *, writable: bool = True) -> Bound:
+        """With `writable`, an argument that is differentiated is handed over in a form that may be changed in place."""
         by_key = dict(zip(self.keys, arrays, strict=True))
         passed = {place.key for place in self.places}
         for key, leaf in zip(self.keys, self.inputs, strict=False):
-            if key in passed and not (as_they_are and leaf.original is not None):
+            if key in passed and (writable or leaf.original is None) and not isinstance(leaf.layout, FarLayout):
                 by_key[key] = self.autodiff.writable(by_key[key])
         readers: dict[str, Callable[[], Mapping[str, Any]]] = {}
 
@@ -175,7 +177,7 @@ class Program:
         return tuple(args), dict(zip(self.kwargs, kwargs, strict=True))
 
     def invoke(self, bound: Bound) -> Any:
-        with self.region(self):
+        with self.region(self, bound) if self.region else contextlib.nullcontext():
             result = bound.function(*bound.args, **bound.kwargs)
         return result if self.select is None else self.select(result)
 

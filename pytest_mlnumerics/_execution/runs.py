@@ -44,7 +44,7 @@ def call(program: Program, precision: DType | None = None, values: Sequence[Arra
             arrays = program.replicas()
         else:
             arrays = program.build(values or program.values, precision, differentiated=False)
-        bound = program.bind(arrays, as_they_are=precision is None and values is None)
+        bound = program.bind(arrays, writable=precision is not None or values is not None)
         before = bound.arrays()
         tree = program.invoke(bound)
         given = {leaf.name: (leaf, leaf.values) for leaf in program.leaves}

@@ -16,7 +16,7 @@ from .._core.tolerances import Tolerance, default_rtol
 from .._execution.leaves import Leaf
 from .._numerics.budget import COARSEST, Limits, deviations
 from .._numerics.nearby import PAIRS
-from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_truth
+from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_jumps, sample_truth
 
 OK, WRONG, BIASED_BASELINE, TOO_NOISY, UNDEFINED = "ok", "wrong", "biased baseline", "too noisy", "undefined"
 _FIRST_LOOK = 1 << 16  # of a leaf's misses, where it is likely to be wrong and the worst will show that
@@ -116,7 +116,9 @@ def _measure(
         return {name: replace(findings[name], remark=remark) for name in watched}
     found = {name: judged(name, samples) for name in watched}
     failing = {name: leaf for name, leaf in watched.items() if found[name].status != OK}
-    if sample_absorbed(experiment, failing):
+    if failing:
+        sample_absorbed(experiment, failing)
+        sample_jumps(experiment, failing)
         found |= {name: judged(name, samples) for name in failing}
     return found
 

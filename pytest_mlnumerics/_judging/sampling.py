@@ -106,12 +106,19 @@ def sample_errors(experiment: Experiment, watched: Mapping[str, Watched]) -> Ite
         yield (count := count + 1)
 
 
-def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> bool:
+def sample_jumps(experiment: Experiment, watched: Mapping[str, Watched]) -> None:
+    """Look for jumps that a rounded intermediate result can reach, and a move of the inputs by their own eps cannot."""
+    runs = (_picked(experiment.truth, x, watched) for x in nearby.across(experiment.inputs, np.random.default_rng(0)))
+    with contextlib.suppress(Exception):
+        for one, other in zip(runs, runs, strict=True):
+            for name, leaf in watched.items():
+                leaf.elements.add_mirrored(one[name][0], other[name][0])
+
+
+def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> None:
     """Look for the rounding of a sum whose small term moves too little within ULPs to round anew."""
-    if not watched or experiment.wide is not FLOAT64:
-        return False
     eps = max(x.eps for x in experiment.inputs)
-    for inside in (dtype for dtype in (FLOAT64, FLOAT32) if dtype.eps < eps):
+    for inside in (dtype for dtype in (FLOAT64, FLOAT32) if dtype.eps < eps and experiment.wide is FLOAT64):
         with contextlib.suppress(Exception):
             line = nearby.in_line(experiment.inputs, inside, np.random.default_rng(0))
             runs = (_picked(experiment.truth, values, watched) for values in line)
@@ -120,7 +127,6 @@ def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> b
                     for part, keeper in enumerate((leaf.elements, leaf.probe)):
                         noise = (up[name][part] + down[name][part] - 2 * centre[name][part]) / _SECOND_DIFFERENCE
                         keeper.add_absorbed_noise(noise * (eps / inside.eps))
-    return True
 
 
 def _picked(runner: Runner, values: Sequence[Array], watched: Mapping[str, Watched]) -> _Picked:

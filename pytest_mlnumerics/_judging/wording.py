@@ -13,7 +13,6 @@ from .._core.dtypes import widen
 from .._execution.leaves import Leaf
 from .judge import BIASED_BASELINE, OK, TOO_NOISY, UNDEFINED, WRONG, Finding
 
-_IN_DETAIL = 2
 _ROWS = 24  # of a table, before those that passed are left out
 _DOUBTS = {
     BIASED_BASELINE: "The results are within the baseline's error, but rounding does not explain that error."
@@ -44,10 +43,10 @@ def rows(findings: Mapping[str, Finding], baseline: Mapping[str, Leaf]) -> list[
     return [*table(found), *rest]
 
 
-def worst_in_detail(findings: Mapping[str, Finding]) -> list[str]:
+def worst_in_detail(findings: Mapping[str, Finding], most: int = 2) -> list[str]:
     failing = [name for name, found in findings.items() if found.status == WRONG]
     lines: list[str] = []
-    for name in (failing or [name for name, found in findings.items() if found.status != OK])[:_IN_DETAIL]:
+    for name in (failing or [name for name, found in findings.items() if found.status != OK])[:most]:
         found = findings[name]
         mismatch = mismatch_of(found)
         if mismatch.misses.count:

@@ -104,6 +104,7 @@ class Elements:
         self._truth, self._error, self._unit = truth, (error / unit).astype(np.float32), unit
         self._own, self._relative, self._baseline, self._moves = (Moments(truth.size) for _ in range(4))
         self._terms = self._in_units(truth)
+        self._at_jump = np.zeros(truth.size, bool)
         self._wide_noise, self._flips = np.zeros(truth.size, np.float32), False
 
     def add(self, truth: Array, ours: Array, baseline_error: Array | None, *, near: bool) -> None:
@@ -127,6 +128,12 @@ class Elements:
         """The same from a longer step. Noise beyond the terms is that of a float32 part of the truth."""
         noise = self._in_units(noise)
         np.maximum(self._wide_noise, np.where(noise <= self._terms, noise, 0), out=self._wide_noise)
+
+    def add_mirrored(self, one: Array, other: Array) -> None:
+        """The truth on both sides of the point. If it jumps to our value on one side alone, we only rounded there."""
+        moves = [(truth - self._truth) / self._unit for truth in (one, other)]
+        for there, back in (moves, moves[::-1]):
+            self._at_jump |= np.maximum(np.abs(there - self._error), np.abs(back)) <= np.abs(self._error) / ROUNDINGS
 
     @property
     def are_steady(self) -> bool:
@@ -162,6 +169,7 @@ class Elements:
         # An error that the samples do not have, where the truth jumps, is this element's bad luck alone.
         luck = limits.factor * np.maximum(z * self._moves.rms / 2 * (self._moves.rms > ceiling), ROUNDINGS * inherent)
         explained = np.where(own.rms <= tolerance + explained, np.maximum(explained, luck), explained)
+        explained = np.maximum(explained, self._at_jump * limits.factor * 2 * np.abs(self._error))
         if limits.dust:
             is_noise = np.abs(own.mean) <= (2 if self._flips else 0.5) * own.spread  # of either sign, or rare
             explained = np.maximum(explained, np.maximum(2 * size, is_noise * limits.factor * limits.dust / unit))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, widen
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, finite_size, widen
 
 PAIRS = 8  # of samples. With 16, a bound for a million elements is 17 standard deviations; with 8 it would be 70
 NEAR = 2.0  # in eps: far enough that nearly every input rounds to another value
@@ -81,6 +81,20 @@ def in_line(inputs: Sequence[Input], inside: DType, rng: np.random.Generator) ->
     for offset in range(1, 7):
         same = np.random.default_rng(seed)
         yield [_moved(x, offset * step, same) for x in held]
+
+
+def across(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[list[Array]]:
+    """Mirrored pairs in which small elements move as far as typical ones, as they do when a constant is added."""
+    for _ in range(PAIRS // 2):
+        seed = int(rng.integers(1 << 62))
+        for sign in (1, -1):
+            same, moved = np.random.default_rng(seed), []
+            for x in inputs:
+                values = _computable(x)
+                sizes = finite_size(values)
+                reach = 0 if x.is_seed else 2 * NEAR * x.eps * np.maximum(sizes, np.median(sizes) if sizes.size else 0)
+                moved.append(_held(values + sign * reach * (2 * _uniform(same, x) - 1), x.dtype))
+            yield moved
 
 
 def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[float, list[Array]]]:

@@ -118,6 +118,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
         return (yield)
     _enter_switches(item)
     with contextlib.ExitStack() as stack:
+        if "guard_memory" in running.marks or item.config.option.mlnumerics_guard:
+            from .guard import guarding
+
+            stack.enter_context(guarding(is_marked="guard_memory" in running.marks))
         for region in running.autocasts:
             stack.enter_context(region)
         if "gradcheck" in running.marks:

@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     ):
         add(f"--mlnumerics-{name}", action="append", default=[], metavar="NAMES", help=text)
     add("--mlnumerics-update", action="store_true", help="write the files of assert_golden")
+    add("--mlnumerics-guard", action="store_true", help="run every test as if it had the guard_memory marker")
     add(
         _REPORT,
         nargs="?",

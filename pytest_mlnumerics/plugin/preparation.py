@@ -7,6 +7,7 @@ import pytest
 from .._capabilities import machine
 from .._core import scope
 from . import gradcheck, matrix, requires, switches, tolerances
+from .markers import arguments
 from .outcomes import failed_lines
 from .running import Running, skipped
 
@@ -19,6 +20,8 @@ def prepare(item: pytest.Item, running: Running) -> None:
     try:
         running.marker_layers = list(map(tolerances.marker_layer, marks.get("tolerance", ())))
         running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
+        for mark in marks.get("guard_memory", ()):
+            arguments(mark, ())
         case = matrix.Case.of(item, marks)
         settings = switches.Switches.of(marks, case.device)
         present, absent = requires.read(marks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ _NO_RULE = re.compile(
 class JaxAutodiff(Autodiff):
     differentiates_numbers = True
 
-    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+    def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
         outputs, pullback = jax.vjp(function, list(inputs))
         return outputs, lambda cotangents: list(pullback(list(cotangents))[0])
 
@@ -46,6 +46,14 @@ class JaxAutodiff(Autodiff):
 
     def is_variable(self, value: Any) -> bool:
         return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Variable)
+
+    def is_generator(self, value: Any) -> bool:
+        if not isinstance(value, jax.Array):
+            return False
+        return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype, value.shape) == (np.uint32, (2,))
+
+    def over_batch(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda first, batch, *args, **kwargs: jax.vmap(lambda x: function(first, x, *args, **kwargs))(batch)
 
     def no_tangent(self, leaf: Any) -> Any:
         return np.zeros(np.shape(leaf), jax.dtypes.float0)

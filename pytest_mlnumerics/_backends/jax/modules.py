@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..protocols import Module, Slot
+from ..protocols import Enter, Module, Slot
 
 
 def kind_of(value: Any) -> type[Module] | None:
@@ -30,7 +31,51 @@ def is_state(value: Any) -> bool:
     return equinox is not None and isinstance(value, equinox.nn.State)
 
 
-class EquinoxModule(Module):
+class _JaxModule(Module):
+    def layers(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+
+        def visit(prefix: str, value: Any, above: tuple[int, ...]) -> None:
+            is_module = kind_of(value) is not None
+            if is_module and prefix and callable(value):
+                found[prefix] = value
+            if id(value) not in above:
+                parts = (
+                    vars(value) if is_module else dict(enumerate(value)) if isinstance(value, list | tuple) else value
+                )
+                for key, part in parts.items() if isinstance(parts, dict) else ():
+                    visit(f"{prefix}.{key}".lstrip("."), part, (*above, id(value)))
+
+        visit("", _owner(self.value), ())
+        return found
+
+    @contextlib.contextmanager
+    def watching(self, enter: Enter, leave: Callable[[], None]) -> Iterator[None]:
+        """These libraries have no hooks, so the layers' classes are patched."""
+        layers = self.layers()
+        names = {id(layer): name for name, layer in layers.items()}
+
+        def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
+            def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+                if id(layer) not in names:
+                    return original(layer, *args, **kwargs)
+                enter(names[id(layer)], args, kwargs)
+                try:
+                    return original(layer, *args, **kwargs)
+                finally:
+                    leave()
+
+            return call
+
+        kinds = {next(base for base in type(x).__mro__ if "__call__" in vars(base)) for x in layers.values()}
+        with contextlib.ExitStack() as undo:
+            for kind in kinds:
+                undo.callback(type.__setattr__, kind, "__call__", vars(kind)["__call__"])
+                type.__setattr__(kind, "__call__", announcing(kind.__call__))
+            yield
+
+
+class EquinoxModule(_JaxModule):
     """An immutable pytree. Its arrays are parameters, and its Python numbers are settings."""
 
     def __init__(self, value: Any) -> None:
@@ -44,7 +89,7 @@ class EquinoxModule(Module):
         return self._structure.unflatten([*{**self._leaves, **arrays}.values()]), lambda: arrays
 
 
-class NnxModule(Module):
+class NnxModule(_JaxModule):
     """Each run gets a clone, in which statistics and random streams may move."""
 
     def __init__(self, value: Any) -> None:

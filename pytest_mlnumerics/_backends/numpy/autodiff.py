@@ -13,9 +13,10 @@ from ..protocols import Autodiff, Flat, Pullback, Randomness
 
 
 class NoAutodiff(Autodiff):
+    differentiates = False
     differentiates_numbers = True
 
-    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+    def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
         raise NotImplementedError("NumPy cannot differentiate")
 
     def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:

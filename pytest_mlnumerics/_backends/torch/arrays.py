@@ -115,6 +115,12 @@ class TorchArrays(Arrays):
 
         return [tracked_alike(replica(array), array) for array in arrays]
 
+    def snapshot(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach().clone()
+
+    def version(self, array: torch.Tensor) -> object:
+        return object() if array.is_inference() else array._version
+
     def dtype_object(self, dtype: DType) -> torch.dtype:
         found = getattr(torch, dtype.name, None)
         # torch names some sub-byte integers, but has no operations for them.

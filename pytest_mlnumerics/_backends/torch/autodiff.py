@@ -32,7 +32,7 @@ class TorchAutodiff(Autodiff):
     nests_forward_mode = False
     records_connections = True
 
-    def vjp(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+    def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
         inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         outputs = function(inputs)
 
@@ -42,7 +42,7 @@ class TorchAutodiff(Autodiff):
                 return [None] * len(inputs)
             ys, us = zip(*live, strict=True)
             nested = any(u.requires_grad for u in cotangents)
-            return list(torch.autograd.grad(ys, inputs, us, allow_unused=True, create_graph=nested))
+            return list(torch.autograd.grad(ys, inputs, us, twice or nested, allow_unused=True, create_graph=nested))
 
         return outputs, pullback
 
@@ -121,6 +121,9 @@ class TorchAutodiff(Autodiff):
                 module.set_rng_state(state, device)
 
         return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
+
+    def is_enabled(self) -> bool:
+        return torch.is_grad_enabled()
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:

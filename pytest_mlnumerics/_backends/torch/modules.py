@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ..protocols import Module, Slot
+from ..protocols import Enter, Module, Slot
 
 
 class TorchModule(Module):
@@ -16,7 +18,7 @@ class TorchModule(Module):
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        root = value.__self__ if inspect.ismethod(value) else value
+        self._root = root = value.__self__ if inspect.ismethod(value) else value
         slots: dict[str, Slot] = {}
         # A tied tensor has one name and several places.
         names: dict[int, str] = {}
@@ -39,3 +41,16 @@ class TorchModule(Module):
         for name, table, key in self._places:
             table[key] = arrays[name]
         return self.value, lambda: {name: table.get(key) for name, table, key in self._places}
+
+    def layers(self) -> dict[str, Any]:
+        named = ((f"{name}.".replace("_orig_mod.", "").rstrip("."), part) for name, part in self._root.named_modules())
+        return {name: part for name, part in named if name}
+
+    @contextlib.contextmanager
+    def watching(self, enter: Enter, leave: Callable[[], None]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for name, layer in self.layers().items():
+                before = functools.partial(lambda name, _, args, kwargs: enter(name, args, kwargs), name)
+                hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                hooks.enter_context(layer.register_forward_hook(lambda *_: leave(), always_call=True))
+            yield

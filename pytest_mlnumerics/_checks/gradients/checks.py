@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,9 @@ from ..._execution.leaves import Selectors
 from ..._execution.plan import Plan, described, first_that_works, make_plan
 from ..._execution.prepare import Request
 from ..._execution.program import named_leaves
+from ..._execution.runs import backward
+from ..._locating.origins import began_at
+from ..._numerics.nearby import cotangent
 from .derived import WithRule
 from .orders import MODES, GradientCheck, GradResult
 from .point import Point
@@ -166,18 +170,36 @@ def _with_inputs(plan: Plan) -> Plan:
     return plan
 
 
+def _origin(plan: Plan) -> str | None:
+    """Where a NaN or an infinity began, if an output or a gradient has one. An output of -inf is a mask."""
+    program, outputs = plan.program, plan.first.outputs
+    for name, y in outputs.items():
+        if not (np.isfinite(y.values) | (masked := y.values == -np.inf)).all():
+            return began_at(program, name, {}, masked).text
+    rng = np.random.default_rng(0)
+    cotangents = {name: y.dtype.store(cotangent(rng, y.values) * np.isfinite(y.values)) for name, y in outputs.items()}
+    with contextlib.suppress(Exception):  # there may be no backward pass
+        for name, gradient in backward(program, cotangents).gradients.items():
+            if not np.isfinite(gradient.values).all():
+                return began_at(program, name, cotangents).text
+    return None
+
+
 def _run(title: str, plan: Plan, check: GradientCheck) -> GradResult:
     __tracebackhide__ = True
     running, name = scope.current, title.rpartition("\n")[2].partition(",")[0]
     try:
         result = check.run(plan.program, plan.first)
     except WrongDerivative as error:
+        origin = _origin(plan)
+        error.lines += (f"began at: {origin}",) if origin else ()
         if running.recording:
-            running.record(name, Margin(failed=True))
+            running.record(name, Margin(failed=True, place={"began_at": origin} if origin else None))
         raise AssertionError("\n  ".join([f"{title}: {error.headline}", *error.lines])) from error.__cause__
     except CannotTell as error:
         notes = (f"\n  Left out: {what}, as {why}." for what, why in (plan.skipped | check.skipped).items())
-        raise InconclusiveCheck(f"{title} is inconclusive: {error}." + "".join(notes)) from None
+        began = f"\n  began at: {origin}" if "infinite" in str(error) and (origin := _origin(plan)) else ""
+        raise InconclusiveCheck(f"{title} is inconclusive: {error}.{began}" + "".join(notes)) from None
     if running.recording:
         running.record(name, Margin(used=check.used, tolerance="its measured tolerance"))
     return replace(result, skipped=plan.skipped | check.skipped)

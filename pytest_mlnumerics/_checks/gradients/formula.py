@@ -22,6 +22,7 @@ _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
 _LUCK = 1e-9
 _SEARCHES = 4
 _FEW = 8
+_NUDGE = 1e-3  # off a kink
 _RADIAL, _UNIFORM = "the argument itself", "all elements together"
 
 
@@ -77,7 +78,7 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
             values[checked] = _nudge(values[checked], settings)
         if np.array_equal(np.isfinite(point.evaluate(values)), np.isfinite(point.base)):
             nudged = Point(point.program, point.precision, values)
-            examination = _Examination(nudged, index, modes, settings)
+            examination = _Examination(nudged, index, modes, settings, _NUDGE if entangled else 0.0)
             try:
                 resolution = min(resolution, examination.run())
             except WrongDerivative as error:
@@ -100,12 +101,13 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
 def _nudge(values: Array, settings: Settings) -> Array:
     vector = flat(values)
     along = direction(vector, random_factors(settings.rng, vector), FLOAT64, relative=True)
-    return unflat(vector + along * settings.rng.uniform(5e-4, 1e-3, vector.size), values)
+    return unflat(vector + along * settings.rng.uniform(_NUDGE / 2, _NUDGE, vector.size), values)
 
 
 class _Examination:
-    def __init__(self, point: Point, index: int, modes: Sequence[str], settings: Settings) -> None:
-        self.point, self.index, self.settings = point, index, settings
+    def __init__(self, point: Point, index: int, modes: Sequence[str], settings: Settings, blur: float = 0.0) -> None:
+        """`blur` is the share of a sum by which many kinks nearby, too small to show, may move it."""
+        self.point, self.index, self.settings, self.blur = point, index, settings, blur
         self.rules = [Rule(point, index, mode, settings) for mode in modes]
         self.values, self.dtype = flat(point.values[index]), point.dtype(index)
         self.signs = point.cotangent(random_factors(settings.rng, point.base))
@@ -262,7 +264,7 @@ class _Examination:
             return
         # The estimate of an error is itself unsure if it comes from few outputs, or is as large as the slope.
         is_unsure = count < _FEW or trial.bound > abs(trial.numeric) > 0
-        trial = trial._replace(likely=trial.bound * (2 if is_unsure else 1))
+        trial = trial._replace(likely=trial.bound * (2 if is_unsure else 1) + self.blur * abs(trial.numeric))
         if rule.is_refuted(weights, reading.along, trial):
             where = f"no single element stands out; measured along {reading.name}"
             self.gross = search.wrong(rule, weights, reading.along, trial, where)

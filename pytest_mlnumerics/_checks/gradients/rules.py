@@ -104,14 +104,15 @@ class Rule:
         atol, rtol = self.settings.explicit(self.leaf.dtype)
         # A constant's error is the same in every element, and rounding is not.
         steady = (atol or 0) * np.abs(question).max() + (share + (rtol or 0)) * answer
-        allowed = (
-            trial.likely + dot(np.abs(other), steady) + (self._rounding(question) + share * answer.max()) * norm(other)
-        )
+        scatter = self._rounding(question) + share * (answer.max() - answer)
+        allowed = trial.likely + dot(np.abs(other), steady) + norm(other * scatter)
         if not trial.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
         terms, dtype = self._terms(question), self._inside
-        left = np.maximum(rounding_share(dtype) * terms, saturated_rounding(dtype, answer, terms))
+        left = np.maximum(
+            rounding_share(dtype) * np.maximum(terms - answer, 0), saturated_rounding(dtype, answer, terms)
+        )
         if not trial.miss > allowed + norm(other * left):
             return False
         return trial.numeric != 0 or not self._is_dust(question, other)

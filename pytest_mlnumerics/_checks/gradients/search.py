@@ -128,6 +128,8 @@ def confirm(rule: Rule, position: int, weights: Array) -> None:
     candidates += [weights * (response > slopes.error), weights * resolved]
     for cotangent in filter(np.any, candidates):
         trial = rule.trial(cotangent, along, slopes)
+        if math.isnan(trial.claimed) and np.isinf(rule.answer(weights)).any():
+            continue  # an infinite slope times a weight of zero
         if rule.is_refuted(cotangent, along, trial):
             if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > point.dtype(rule.index).largest:
                 raise CannotTell(

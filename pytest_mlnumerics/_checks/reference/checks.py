@@ -16,15 +16,14 @@ from ..._core import scope
 from ..._core.arguments import check_name, checked_number
 from ..._core.dtypes import FLOAT64, DType
 from ..._execution.checking import checking, counted
-from ..._execution.leaves import Leaf, Selectors
-from ..._execution.plan import Plan, first_that_works, make_plan, ways
+from ..._execution.leaves import Selectors
+from ..._execution.plan import make_plan, ways
 from ..._execution.prepare import Request, prepare
 from ..._execution.program import Program
-from ..._execution.runs import Call, call
-from .comparison import Terms, blaming, compare, gradients_only
-from .pairing import output_names, shared_cotangents, with_partners
+from ..._execution.runs import call
+from .comparison import Terms, blaming
+from .pipeline import run_comparison
 from .result import ReferenceResult, conclude, merged
-from .truth import Reference, run_reference
 
 
 def check_reference(
@@ -40,7 +39,7 @@ def check_reference(
     reference_in: str | None = None,
     factor: float = 2.0,
     unbiased: bool = False,
-    layers: Mapping[str, str] | None = None,
+    layers: Mapping[str, str | Sequence[str]] | None = None,
     **closeness: Any,
 ) -> ReferenceResult:
     """Check a kernel's outputs and gradients against a plain implementation, with a measured error budget.
@@ -56,7 +55,9 @@ def check_reference(
     ours, theirs = (Request.of(function, args, kwargs, wrt, outputs) for function in (f, reference))
     with checking(terms.title):
         plan = make_plan(ours)
-        return _check(plan, theirs, list(_reference_ways(theirs, plan.program.framework, reference_in)), terms)
+        their_ways = list(_reference_ways(theirs, plan.program.framework, reference_in))
+        _check_layer_names(terms.layers or {}, plan.program, prepare(theirs, **their_ways[0]) if layers else None)
+        return conclude(run_comparison(plan, theirs, their_ways, terms), terms)
 
 
 def check_devices(
@@ -85,7 +86,8 @@ def check_devices(
         for device in usable:
             plan = make_plan(request, framework, convert=framework == "jax", device=device)
             here = {"framework": framework, "convert": framework == "jax", "device": "cpu"}
-            results.append(_check(plan, request, [here], replace(terms, title=f"{terms.title} on {device}")))
+            there = replace(terms, title=f"{terms.title} on {device}")
+            results.append(conclude(run_comparison(plan, request, [here], there), there))
         return merged([*results, ReferenceResult((), 0.0, 0.0, counted(absent))])
 
 
@@ -119,46 +121,7 @@ def check_autocast(
         call(program)  # an exception here is the caller's own
         with blaming(f"{terms.title}: the forward pass"):
             plan = make_plan(request, region=functools.partial(_autocast, low))
-        return _check(plan, request, [plain], terms)
-
-
-def _check(plan: Plan, theirs: Request, their_ways: list[dict[str, Any]], terms: Terms) -> ReferenceResult:
-    __tracebackhide__ = True
-
-    def reference_for(plan: Plan, **options: Any) -> Reference:
-        return first_that_works(their_ways, lambda way: _reference(plan, prepare(theirs, **way, **options), terms))
-
-    comparison = compare(plan, reference_for(plan), terms)
-    if comparison.reference.true_backward and plan.program.has_aliases:
-        # Gradients that are swapped between two arguments add up to the right one.
-        apart = plan.apart()
-        comparison.findings.update(gradients_only(compare(apart, reference_for(apart, apart=True), terms)))
-    return conclude(comparison, terms)
-
-
-def _reference(plan: Plan, program: Program, terms: Terms) -> Reference:
-    __tracebackhide__ = True
-    ours, lacking = plan.program, ""
-    if not ours.checked:
-        lacking = "args hold nothing to differentiate"
-    elif "numpy" in (ours.framework, program.framework):
-        lacking = "NumPy does not differentiate"
-    gradients = terms.grads is not False and not lacking
-    program, notes = with_partners(ours, program, gradients=gradients)
-
-    def cotangents_for(true: Call) -> dict[str, Leaf] | None:
-        if not gradients or len(true.outputs) != len(plan.first.outputs):
-            return None
-        names = output_names(plan.first.outputs, true.outputs)
-        return shared_cotangents({names.get(name, name): y for name, y in plan.first.outputs.items()}, true.outputs)
-
-    found = run_reference(program, notes, cotangents_for, widened=not terms.autocast)
-    lacking = lacking or found.no_gradients
-    if lacking and terms.grads:
-        raise ValueError(f"grads=True, but {lacking}")
-    if lacking and terms.grads is None and ours.checked and ours.framework != "numpy":
-        return replace(found, skipped=found.skipped | {"gradients": lacking})
-    return found
+        return conclude(run_comparison(plan, request, [plain], terms), terms)
 
 
 def _reference_ways(request: Request, ours: str, reference_in: str | None) -> Iterator[dict[str, Any]]:
@@ -167,6 +130,14 @@ def _reference_ways(request: Request, ours: str, reference_in: str | None) -> It
     own = Request(request.function, ()).framework
     theirs = reference_in or (ours if own == "numpy" else own)
     return ways(request, theirs) if theirs == ours else iter([{"framework": theirs, "convert": True, "device": "cpu"}])
+
+
+def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program | None) -> None:
+    others = [name for value in layers.values() for name in ([value] if isinstance(value, str) else value)]
+    for program, names in ((ours, list(layers)), (theirs, others)) if theirs else ():
+        known = [name for place in program.places if place.module for name in place.module.layers()]
+        for name in names:
+            check_name("layer", name, known)
 
 
 def _terms(
@@ -195,7 +166,7 @@ def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:
 
 
 @contextlib.contextmanager
-def _autocast(dtype: DType | None, program: Program) -> Iterator[None]:
+def _autocast(dtype: DType | None, program: Program, _: object) -> Iterator[None]:
     with contextlib.ExitStack() as regions:
         for device in {(leaf.device or "cpu").partition(":")[0] for leaf in program.leaves}:
             regions.enter_context(_backends.runtime("torch").autocast(dtype, device))

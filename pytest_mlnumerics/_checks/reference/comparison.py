@@ -40,7 +40,7 @@ class Terms:
     factor: float = 2.0
     unbiased: bool = False
     mutates: Any = None
-    layers: Mapping[str, str] | None = None
+    layers: Mapping[str, Any] | None = None
     autocast: DType | None = None
 
     def tolerance(self, leaf: Leaf) -> tuple[DType, Tolerance]:

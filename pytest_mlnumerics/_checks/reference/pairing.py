@@ -19,6 +19,21 @@ from ..._execution.runs import Call
 from ..._numerics.nearby import cotangent
 
 
+def renamed(reference: Program, layers: Mapping[str, Any]) -> Program:
+    """The reference with its parameters named after the layers of f that `layers` pairs them with."""
+    pairs = [
+        (f"parameter {theirs}.", f"parameter {ours}.") for ours, theirs in layers.items() if isinstance(theirs, str)
+    ]
+
+    def name(leaf: Leaf) -> str:
+        old, new = max(
+            (pair for pair in pairs if leaf.name.startswith(pair[0])), key=lambda p: len(p[0]), default=("", "")
+        )
+        return new + leaf.name[len(old) :]
+
+    return replace(reference, inputs=tuple(replace(leaf, name=name(leaf)) for leaf in reference.inputs))
+
+
 def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tuple[Program, list[str]]:
     """The reference with each input in the dtype of its namesake, and notes on those whose values differ."""
     own, theirs = ({leaf.name: leaf for leaf in program.inputs} for program in (ours, reference))

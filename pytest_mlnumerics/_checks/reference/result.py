@@ -12,6 +12,7 @@ from ..._execution.checking import counted
 from ..._judging import wording
 from ..._judging.judge import OK, WRONG
 from .comparison import Comparison, Terms
+from .places import Places, find_places
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,15 @@ def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
     __tracebackhide__ = True
     findings = comparison.findings
     statuses = {found.status for found in findings.values()}
+    places = find_places(comparison, terms) if WRONG in statuses else Places([], False, None)
     if (margin := terms.options.margin) is not None:
         for found in findings.values():
             if found.expected.data.size:
                 apply_rule(found.actual, found.expected, found.rule, terms.options, found.extra())
-        margin.failed = bool(statuses - {OK})
+        margin.failed, margin.place = bool(statuses - {OK}), places.record
         scope.current.record(terms.title.partition(" ")[0], margin)
     if statuses - {OK}:
-        notes = [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
-        lines = [*wording.rows(findings, comparison.baseline()), *notes]
-        text = [f"{terms.title}: {wording.headline(findings)}", *(f"  {line}" for line in lines)]
-        raise (AssertionError if WRONG in statuses else InconclusiveCheck)(
-            "\n".join(text + wording.worst_in_detail(findings))
-        )
+        raise (AssertionError if WRONG in statuses else InconclusiveCheck)(_report(comparison, terms, places))
     cancelled = {
         f"the power to judge {name}": f"it is the small rest of terms that cancel. {found.remark}"
         for name, found in findings.items()
@@ -52,6 +49,18 @@ def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
         max((found.used for found in findings.values()), default=0.0),
         counted(comparison.skipped | cancelled),
     )
+
+
+def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
+    findings = comparison.findings
+    notes = [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
+    if places.names_a_layer:  # nearly every row of the table would be wrong, and say nothing
+        wrong = [name for name, found in findings.items() if found.status == WRONG]
+        table, details = [f"wrong in the whole model: {', '.join(wrong[:3])}{', ...' if len(wrong) > 3 else ''}"], []
+    else:
+        table, details = wording.rows(findings, comparison.baseline()), wording.worst_in_detail(findings)
+    lines = (f"  {line}".rstrip() for line in (*places.lines, *table, *notes))
+    return "\n".join([f"{terms.title}: {wording.headline(findings)}", *lines, *details])
 
 
 def merged(results: list[ReferenceResult]) -> ReferenceResult:

@@ -1,0 +1,72 @@
+"""What a backend provides to watch a run: a guard on its memory, and a trace of its operations."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
+
+from .._core.dtypes import Array
+from .protocols import Flat
+
+
+class Fills(NamedTuple):
+    """The bytes that a guard writes."""
+
+    empty: int  # into memory that is allocated and not initialised
+    fence: int  # around each tensor
+
+
+class Guard:
+    """Watches how a framework's memory is used. This base class sees nothing."""
+
+    sees_memory = False
+    blind: Sequence[str] = ()  # why it could not do all of its work
+
+    def __init__(self, fills: Fills | None, *, every_result: bool = True) -> None:
+        """With no `fills` it only checks the accesses of an interpreted kernel.
+
+        It fences `every_result` of an operator, or else only what is allocated, filled or copied.
+        """
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def adopt(self, array: Any, name: str) -> None:
+        """Put fences around an array that exists already."""
+
+    def faults(self) -> list[str]:
+        """The stray accesses since it was last asked."""
+        return []
+
+    def saw(self, array: Any) -> bool:
+        """Whether `array` was allocated in its sight."""
+        return True
+
+
+class Site(NamedTuple):
+    line: str | None  # the user's
+    layer: str = ""
+
+
+class Operation(NamedTuple):
+    """One whose result holds a NaN or an infinity."""
+
+    number: int  # in the order of execution
+    name: str
+    site: Site
+    operands: Sequence[Any]
+    result: Array
+    within: str | None = None  # the framework's function, or the forward operator, of which it is a step
+    forward_values: Array | None = None  # what that forward operator was given
+    is_opaque: bool = False
+
+
+Origins: TypeAlias = frozenset[int]  # the numbers of the operations at which an array's bad values may have begun
+# From an operation and its operands' origins to those of its result, and whether to make that finite.
+Observer: TypeAlias = Callable[[Operation, Origins], tuple[Origins, bool]]
+# From a function, its inputs, their origins, an observer and the names of layers by id, to each result and its origins.
+Trace: TypeAlias = Callable[
+    [Flat, Sequence[Any], Sequence[Origins], Observer, Mapping[int, str]], list[tuple[Any, Origins]]
+]

@@ -1,0 +1,1 @@
+"""What a kernel owes its caller besides the right values."""

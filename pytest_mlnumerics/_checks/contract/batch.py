@@ -1,0 +1,123 @@
+"""The clause `batch`: a row of a result depends neither on the other rows nor on their number."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..._core.dtypes import Array, widen
+from ..._execution.leaves import Leaf
+from ..._execution.plan import described
+from ..._judging.variants import GRADIENT
+from .agreement import Broken, Contract
+from .trials import INCOMING, Case, run
+
+
+def batch_axes(case: Case, batch_axis: Any) -> dict[str, int]:
+    """The axis of each batched argument, by name."""
+    count = len(case.program.args)
+    each = list(batch_axis) if isinstance(batch_axis, tuple | list) else None
+    if any(axis is not None and type(axis) is not int for axis in each or [batch_axis]):
+        raise TypeError(f"batch_axis must be an int, or an int or None for each argument, not {batch_axis!r}")
+    if each is not None and len(each) != count:
+        raise ValueError(f"batch_axis has {len(each)} entries, and args {count}; give one for each argument")
+    axes, leaves = {}, replace(case, seeds={}).tensors
+    for name, leaf in leaves.items():
+        position = int(name[5 : name.index("]")]) if name.startswith("args[") else None
+        axis = batch_axis if each is None else None if position is None else each[position]
+        if axis is not None and (each is not None or leaf.values.ndim):
+            if not -leaf.values.ndim <= axis < leaf.values.ndim:
+                raise ValueError(f"batch_axis={axis} is no axis of {name}, whose shape is {leaf.values.shape}")
+            axes[name] = axis % leaf.values.ndim
+    sizes = {name: leaves[name].values.shape[axis] for name, axis in axes.items()}
+    if len(set(sizes.values())) != 1 or min(sizes.values()) < 2:
+        raise ValueError(
+            f"batch_axis needs one size, of at least 2, in all batched arguments, and finds {sizes}."
+            " Give an axis or None for each argument, as in batch_axis=(0, None)"
+        )
+    return axes
+
+
+def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
+    __tracebackhide__ = True
+    case = contract.case
+    first, axis = next(iter(arguments.items()))
+    size = case.tensors[first].values.shape[axis]
+    rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.startswith("output")}
+    subsets = [rows[: size - 1], rows[-1:]] if size > 2 else [rows[-1:]]
+    try:
+        fewer = run(_rows(replace(case, seeds={}), arguments, subsets[0])).results
+        changed = {name: _changed_axes(y, fewer[name], size) for name, y in outputs.items()}
+        results = {name: axes[0] for name, axes in changed.items() if len(axes) == 1}
+    except Exception as error:
+        contract.skipped["batch: another number of rows"] = f"it is refused ({described(error)})"
+        subsets, results = [], {name: axis for name, y in outputs.items() if y.values.shape[axis : axis + 1] == (size,)}
+    contract.skipped.update({f"batch: {name}": "it lacks the axis" for name in outputs if name not in results})
+    if not results:
+        contract.skipped["batch"] = "no output has the axis"
+        return
+    # A mean over the rows rightly depends on their number, so its gradient is left out too.
+    unbatched = {
+        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.seeds.items() if n not in results
+    }
+    if unbatched:
+        contract = replace(contract, case=case.changed(unbatched), plain=run(case.changed(unbatched)).results)
+    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in results.items() if name in case.seeds}}
+    results |= {
+        GRADIENT.format(name): axis for name, axis in arguments.items() if GRADIENT.format(name) in contract.plain
+    }
+
+    def plain(kept: Array, case: Case) -> Mapping[str, Leaf]:
+        return _taken(contract.plain if case is contract.case else run(case).results, results, kept)
+
+    def among_others(kept: Array, case: Case) -> Mapping[str, Leaf]:
+        return _taken(run(_replaced(case, inputs, kept)).results, results, kept)
+
+    def alone(kept: Array, case: Case) -> Mapping[str, Leaf]:
+        found = contract.require_clean(run(_rows(case, inputs, kept)), "batch", f"with {kept.size} of {size} rows")
+        return {name: found[name] for name in results}
+
+    for kept in (rows[::2], rows[1::2]):
+        scenario, expected = functools.partial(among_others, kept), functools.partial(plain, kept)
+        contract.require_agreement("batch", f"in rows {kept[0]}::2, when the other rows change", scenario, expected)
+    for kept in subsets:
+        scenario, expected = functools.partial(alone, kept), functools.partial(plain, kept)
+        try:
+            contract.require_agreement("batch", f"with {kept.size} of {size} rows", scenario, expected)
+        except Exception as error:
+            if isinstance(error, Broken) and not contract.is_random:
+                raise
+            why = "the random draws follow it" if isinstance(error, Broken) else f"it is refused ({described(error)})"
+            contract.skipped["batch: another number of rows"] = why
+
+
+def _changed_axes(whole: Leaf, fewer: Leaf, size: int) -> list[int]:
+    sides = zip(whole.values.shape, fewer.values.shape, strict=False)
+    changed = [axis for axis, (before, after) in enumerate(sides) if before != after]
+    return changed if all(whole.values.shape[axis] == size for axis in changed) else []
+
+
+def _rows(case: Case, axes: Mapping[str, int], kept: Array) -> Case:
+    tensors = case.tensors
+    return case.changed({n: {"values": tensors[n].values.take(kept, axis), "layout": None} for n, axis in axes.items()})
+
+
+def _replaced(case: Case, axes: Mapping[str, int], kept: Array) -> Case:
+    """Each other row takes its neighbour's values, which are valid ones, with floats shrunk so that they differ."""
+    changes = {}
+    for name, axis in axes.items():
+        leaf = case.tensors[name]
+        values = np.roll(leaf.values, 1, axis)
+        if leaf.dtype.inexact:
+            values = leaf.dtype.store(widen(values) * np.random.default_rng(0).uniform(0.3, 0.8, values.shape))
+        np.moveaxis(values, axis, 0)[kept] = np.moveaxis(leaf.values, axis, 0)[kept]
+        changes[name] = {"values": values}
+    return case.changed(changes)
+
+
+def _taken(results: Mapping[str, Leaf], axes: Mapping[str, int], kept: Array) -> dict[str, Leaf]:
+    return {name: replace(results[name], values=results[name].values.take(kept, axis)) for name, axis in axes.items()}

@@ -1,0 +1,148 @@
+"""`check_contract`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ... import _backends
+from ..._core.arguments import check_name, checked_flag
+from ..._execution.checking import checking, counted
+from ..._execution.leaves import Selectors, selected
+from ..._execution.plan import Plan, described, make_plan
+from ..._execution.prepare import Request
+from ..._numerics.nearby import cotangent
+from .agreement import Broken, Contract
+from .batch import batch_axes, check_batch
+from .layouts import check_layouts, check_offsets
+from .memory import check_bounds, check_initialised, check_repeat, check_second_call
+from .trials import Case, Outcome, guarding_call, run
+
+CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets")
+
+
+@dataclass(frozen=True)
+class ContractResult:
+    checked: tuple[str, ...]  # the clauses that hold
+    skipped: Mapping[str, str]  # each other clause, and each part of one that was refused, with the reason
+
+
+def check_contract(
+    f: Callable[..., Any],
+    args: Any,
+    *,
+    deterministic: bool = False,
+    batch_axis: int | Sequence[int | None] | None = None,
+    large_offsets: bool = False,
+    skip: Sequence[str] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Selectors = None,
+    mutates: Selectors = None,
+    outputs: Callable[[Any], Any] | None = None,
+) -> ContractResult:
+    """Check what a kernel owes its caller besides the right values, forward and backward. It needs no reference.
+
+        check_contract(fused_rms_norm, (x, weight), batch_axis=(0, None))
+
+    It stays within its tensors, reads no unwritten memory, leaves its inputs alone, keeps no state between calls,
+    and respects strides. With `deterministic`, results must agree bit for bit.
+    """
+    __tracebackhide__ = True
+    left_out = frozenset([skip] if isinstance(skip, str) else skip)
+    for clause in left_out:
+        check_name("clause", clause, CLAUSES)
+    exact, far = checked_flag("deterministic", deterministic), checked_flag("large_offsets", large_offsets)
+    request = Request.of(f, args, kwargs, wrt, outputs)
+    with checking("check_contract"):
+        first = Outcome()
+        plan = make_plan(request, region=functools.partial(guarding_call, first))
+        plan = replace(plan, program=replace(plan.program, region=None))
+        case, outcome, skipped = _first_run(plan, mutates)
+        outcome.faults[:0] = first.faults
+        axes = {} if batch_axis is None else batch_axes(case, batch_axis)
+        unasked = {"batch": "no batch_axis was given"} if batch_axis is None else {}
+        unasked |= {} if far else {"offsets": "large_offsets is off"}
+        unasked |= dict.fromkeys(left_out, "it is in skip")
+        skipped = {**plan.skipped, **skipped, **_inapplicable(case, outcome)}
+        contract = Contract(case, outcome.results, exact, plan.is_random, left_out)
+        steps = [
+            ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
+            ("initialised", check_initialised),
+            ("bounds", check_bounds),
+            ("repeat", check_repeat),
+            ("layouts", check_layouts),
+            ("batch", functools.partial(check_batch, arguments=axes)),
+            ("offsets", check_offsets),
+        ]
+        guarded = _backends.guard(case.program.framework).sees_memory
+        steps = [
+            (clause, step)
+            for clause, step in steps
+            # What the guard can see of a compiled function is still tried, though the clause is not listed as checked.
+            if clause not in unasked and (clause not in skipped or (guarded and clause in CLAUSES[:2]))
+        ]
+        try:
+            contract.require_clean(outcome)
+            for _, step in steps:
+                step(contract)
+            if case.seeds and not case.program.autodiff.is_enabled():
+                _check_without_gradients(contract, [step for clause, step in steps if clause in CLAUSES[:2]])
+        except Broken as error:
+            headline = f"check_contract: {error.clause} is broken in the {error.which} pass: {error.headline}"
+            raise AssertionError("\n  ".join([headline, *error.lines])) from None
+        skipped = (
+            counted({what: why for what, why in (skipped | contract.skipped).items() if what not in unasked}) | unasked
+        )
+        return ContractResult(tuple(clause for clause in CLAUSES if clause not in skipped), skipped)
+
+
+def _first_run(plan: Plan, mutates: Selectors) -> tuple[Case, Outcome, dict[str, str]]:
+    """With a backward pass, if the function has one."""
+    __tracebackhide__ = True
+    program, rng = plan.program, np.random.default_rng(0)
+    written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
+    if not plan.first.outputs and not written and not any(map(_backends.owner, plan.first.others.values())):
+        raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
+    seeds = {
+        name: replace(
+            y, values=y.dtype.store(np.where(np.isfinite(y.values), cotangent(rng, y.values), 0)), role="seed"
+        )
+        for name, y in plan.first.outputs.items()
+    }
+    why = "nothing in it has a gradient"
+    if program.checked and seeds and program.autodiff.differentiates:
+        try:
+            outcome = run(case := Case(program, seeds, written))
+            if outcome.has_gradients:
+                return case, outcome, {}
+        except Exception as error:
+            if not program.autodiff.lacks_mode(error):
+                raise
+            why = f"f is not differentiable ({described(error)})"
+    case = Case(program.checking(set()), {}, written)
+    return case, run(case), {"the backward pass": why}
+
+
+def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:
+    program, found = case.program, {}
+    if not _backends.guard(program.framework).sees_memory:
+        found |= dict.fromkeys(CLAUSES[:2], f"the guard cannot see {program.framework}'s allocations")
+    elif outcome.unseen:
+        found |= dict.fromkeys(CLAUSES[:2], f"the guard checked what it saw, but {outcome.unseen[0]}")
+    if not program.arrays.has_layouts:
+        found |= dict.fromkeys(("layouts", "offsets"), f"{program.framework} arrays have no layouts")
+        found["inputs"] = f"{program.framework} arrays cannot be written"
+    return found
+
+
+def _check_without_gradients(contract: Contract, steps: Sequence[Callable[[Contract], None]]) -> None:
+    """The caller has switched gradients off, and the function may then take another path."""
+    __tracebackhide__ = True
+    case = replace(contract.case, seeds={})
+    contract = replace(contract, case=case, plain=contract.require_clean(run(case)))
+    for step in steps:
+        step(contract)

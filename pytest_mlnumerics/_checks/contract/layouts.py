@@ -1,0 +1,99 @@
+"""The clauses `layouts` and `offsets`: no result depends on how its inputs lie in memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+
+from ..._core.layouts import LAYOUTS, FarLayout, Layout, named_layout
+from ..._execution.leaves import Leaf
+from ..._execution.plan import described
+from .agreement import Broken, Contract
+from .trials import CLEAN, Case, run
+
+_MIXTURE = ("transposed", "strided", "contiguous", "offset")
+
+
+def check_layouts(contract: Contract) -> None:
+    __tracebackhide__ = True
+    case = contract.case
+    tensors = {name: leaf for name, leaf in case.tensors.items() if leaf.values.size and leaf.backend.has_layouts}
+    for layout in LAYOUTS:
+        # A tensor that is written cannot repeat its elements.
+        names = [name for name in tensors if layout != "expanded" or name not in case.mutates]
+        _try(contract, "layouts", _named(tensors, dict.fromkeys(names, layout)))
+    if len(tensors) > 1:
+        _try(contract, "layouts", _named(tensors, dict(zip(tensors, itertools.cycle(_MIXTURE)))))
+
+
+def check_offsets(contract: Contract) -> None:
+    __tracebackhide__ = True
+    tensors = {name: leaf for name, leaf in contract.case.tensors.items() if leaf.values.size > 1}
+    # A vector has no row stride to multiply, so it is spread only if there is nothing else.
+    chosen = {name: leaf for name, leaf in tensors.items() if leaf.values.ndim > 1} or tensors
+    layouts = {name: ("spread over 2^31 elements", FarLayout.of(leaf.values.shape)) for name, leaf in chosen.items()}
+    if not _try(contract, "offsets", layouts):
+        reasons = [why for what, why in contract.skipped.items() if what.startswith("offsets")]
+        contract.skipped["offsets"] = reasons[0] if reasons else "no tensor has two elements"
+
+
+def _named(tensors: Mapping[str, Leaf], wanted: Mapping[str, str]) -> dict[str, tuple[str, Layout]]:
+    """The layouts that differ from the tensors' own."""
+    found = {}
+    for name, layout in wanted.items():
+        shape = tensors[name].values.shape
+        own, new = tensors[name].layout or named_layout("contiguous", shape), named_layout(layout, shape)
+        if new != own and (layout == "contiguous" or new != named_layout("contiguous", shape)):
+            found[name] = layout, new
+    return found
+
+
+def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layout]]) -> bool:
+    """All at once, and one by one after a miss or a refusal. Return whether anything was compared."""
+    __tracebackhide__ = True
+    if not layouts:
+        return False
+    when = " and ".join(f"{name} is {label}" for name, (label, _) in itertools.islice(layouts.items(), 4))
+    alone = [{name: layout} for name, layout in layouts.items()] if len(layouts) > 1 else []
+    fills = CLEAN if clause == "layouts" else None  # a fence would touch every page between the elements
+    laid_out = functools.partial(_laid_out, layouts)
+    try:
+        outcome = run(laid_out(contract.case), fills)
+        plain = _with_repeats(layouts, contract.case)
+    except Exception as error:
+        if not alone:
+            contract.skipped[f"{clause}: {when}"] = f"it is refused ({described(error)})"
+        return any([_try(contract, clause, one) for one in alone])  # noqa: C419  (each must be tried)
+    try:
+        found = contract.require_clean(outcome, clause, f"when {when}")
+        contract.require_agreement(
+            clause, f"when {when}", lambda case: run(laid_out(case), fills).results, plain, found
+        )
+    except Broken:
+        if contract.is_random and not outcome.faults:
+            contract.skipped[f"{clause}: {when}"] = "the function's random draws may follow the layout"
+            return False
+        for one in alone:
+            _try(contract, clause, one)
+        raise
+    return True
+
+
+def _laid_out(layouts: Mapping[str, tuple[str, Layout]], case: Case, *, values_only: bool = False) -> Case:
+    changes = {}
+    for name, (label, layout) in layouts.items():
+        values = case.tensors[name].values
+        held = layout.view(layout.fill(values)).copy() if label == "expanded" else values
+        changes[name] = {"values": held, "layout": None if values_only else layout}
+    return case.changed(changes)
+
+
+def _with_repeats(
+    layouts: Mapping[str, tuple[str, Layout]], given: Case
+) -> Callable[[Case], Mapping[str, Leaf]] | None:
+    """An expanded tensor repeats some values in place of others, so it needs plain results of its own."""
+    if all(label != "expanded" for label, _ in layouts.values()):
+        return None
+    known = run(_laid_out(layouts, given, values_only=True)).results
+    return lambda case: known if case is given else run(_laid_out(layouts, case, values_only=True)).results

@@ -1,0 +1,161 @@
+"""Runs a program under a guard, with its forward and its backward pass apart."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ... import _backends
+from ..._backends import output_trees, owner
+from ..._backends.watching import Fills, Guard
+from ..._core.trees import render
+from ..._execution.leaves import Leaf, differing_bits
+from ..._execution.program import Bound, Program, floating
+from ..._execution.runs import derivative
+from ..._judging.variants import GRADIENT, WRITTEN
+
+INCOMING = "the incoming gradient for {}"
+CLEAN = Fills(0, 0)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A program with a cotangent for each output. Without any, there is no backward pass."""
+
+    program: Program
+    seeds: Mapping[str, Leaf]
+    mutates: frozenset[str]
+
+    @property
+    def tensors(self) -> dict[str, Leaf]:
+        """The arguments and the incoming gradients. A module's own arrays stay as they are."""
+        passed = {place.key for place in self.program.places}
+        leaves = zip(self.program.keys, self.program.leaves, strict=True)
+        return {x.name: x for key, x in leaves if key in passed} | {
+            INCOMING.format(n): u for n, u in self.seeds.items()
+        }
+
+    def changed(self, changes: Mapping[str, Mapping[str, Any]]) -> Case:
+        """With other fields for the leaves and the incoming gradients that are named."""
+
+        def new(name: str, leaf: Leaf) -> Leaf:
+            return replace(leaf, original=None, **changes[name]) if name in changes else leaf
+
+        inputs, constants = (
+            tuple(new(x.name, x) for x in part) for part in (self.program.inputs, self.program.constants)
+        )
+        seeds = {name: new(INCOMING.format(name), u) for name, u in self.seeds.items()}
+        return replace(self, program=replace(self.program, inputs=inputs, constants=constants), seeds=seeds)
+
+
+@dataclass
+class Outcome:
+    results: dict[str, Leaf] = field(default_factory=dict)
+    faults: list[tuple[str, str, str]] = field(default_factory=list)  # each with its clause and its pass
+    unseen: list[str] = field(default_factory=list)  # why the guard may have missed something
+    has_gradients: bool = False
+
+
+class Trial:
+    """One forward pass, made at once, whose backward pass may follow later."""
+
+    def __init__(self, case: Case, guard: Guard, *, twice: bool = False) -> None:
+        __tracebackhide__ = True
+        self._case, self._guard, self.outcome = case, guard, Outcome()
+        program = case.program
+        for state in program.randomness:
+            state.rewind()
+        arrays = program.build(program.values, None, differentiated=bool(case.seeds))
+        self._given: dict[str, Any] = {}
+        self.returned: dict[str, Any] = {}
+        self.gradients: dict[str, Any] = {}
+
+        def forward(checked: Sequence[Any]) -> list[Any]:
+            merged = dict(enumerate(arrays)) | dict(zip(program.checked, checked, strict=False))
+            bound = program.bind(list(merged.values()))
+            self._given = {name: x for name, x in bound.arrays().items() if program.arrays.has_layouts}
+            for name, array in self._given.items():
+                guard.adopt(array, name)
+            tree = program.invoke(bound)
+            others = {f"output{render(path)}": y for path, y in output_trees.leaves(tree) if owner(y)}
+            self.returned = others | floating(tree)
+            return [program.adopted(self.returned[name]) for name in case.seeds]
+
+        if case.seeds:
+            outputs, self._pullback = program.autodiff.vjp(forward, [arrays[i] for i in program.checked], twice=twice)
+            # Under JAX the others were traced, and have no values.
+            self.returned = (self.returned if program.arrays.has_layouts else {}) | dict(
+                zip(case.seeds, outputs, strict=True)
+            )
+        else:
+            forward(())
+        results = {name: Leaf.of(name, y) for name, y in self.returned.items()}
+        self.outcome.results |= results | {
+            WRITTEN.format(n): Leaf.of(n, x) for n, x in self._given.items() if n in case.mutates
+        }
+        self._look("forward", self.returned, {})
+
+    def backward(self) -> dict[str, Leaf]:
+        __tracebackhide__ = True
+        case, program = self._case, self._case.program
+        if not case.seeds:
+            return {}
+        seeds = {
+            INCOMING.format(name): u.array(program.arrays, u.values, None, u.layout) for name, u in case.seeds.items()
+        }
+        for name, array in seeds.items():
+            self._guard.adopt(array, name)
+        leaves = [program.inputs[index] for index in program.checked]
+        gradients = {
+            GRADIENT.format(x.name): (x, g) for x, g in zip(leaves, self._pullback(list(seeds.values())), strict=True)
+        }
+        found = {name: derivative(leaf, gradient) for name, (leaf, gradient) in gradients.items()}
+        self.gradients = {name: gradient for name, (_, gradient) in gradients.items() if gradient is not None}
+        self.outcome.has_gradients = bool(self.gradients)
+        self._look("backward", self.gradients, seeds)
+        self.outcome.results |= found
+        return found
+
+    def _look(self, which: str, produced: Mapping[str, Any], seeds: Mapping[str, Any]) -> None:
+        outcome, case = self.outcome, self._case
+        outcome.faults += [("bounds", which, fault) for fault in self._guard.faults()]
+        outcome.unseen += [
+            f"{name} was allocated out of its sight" for name, x in produced.items() if not self._guard.saw(x)
+        ]
+        before = {leaf.name: leaf for leaf in case.program.leaves} | case.tensors
+        for name, array in (self._given | seeds).items() if case.program.arrays.has_layouts else ():
+            is_kept = name in before and name not in case.mutates and before[name].role != "buffer"
+            if is_kept and (change := differing_bits(Leaf.of(name, array), before[name])):
+                outcome.faults.append(("inputs", which, change))
+
+
+@contextlib.contextmanager
+def guarded(case: Case, fills: Fills | None = CLEAN) -> Iterator[Guard]:
+    guard = _backends.guard(case.program.framework)(fills)
+    with case.program.running(differentiated=bool(case.seeds)), guard.watching():
+        yield guard
+
+
+@contextlib.contextmanager
+def guarding_call(outcome: Outcome, program: Program, bound: Bound) -> Iterator[None]:
+    """Around the caller's own call, in which a stray store could end the process as in any other."""
+    guard = _backends.guard(program.framework)(CLEAN)
+    with guard.watching():
+        for name, array in bound.arrays().items():
+            guard.adopt(array, name)
+        yield
+    outcome.faults += [("bounds", "forward", fault) for fault in guard.faults()]
+
+
+def run(case: Case, fills: Fills | None = CLEAN) -> Outcome:
+    __tracebackhide__ = True
+    with guarded(case, fills) as guard:
+        trial = Trial(case, guard)
+        trial.backward()
+        trial.outcome.unseen += guard.blind
+        return trial.outcome
+
+
+Scenario = Callable[[Case], Mapping[str, Leaf]]
