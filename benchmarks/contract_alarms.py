@@ -1,12 +1,14 @@
 """False alarms of check_contract: the ops of torch's `op_db` and the layers of its `module_db`, in float32.
 
-Each is checked on its first two sample inputs. The ops in `EXPECTED` are documented to break a clause.
+Each is checked on its first two sample inputs. The ops in `EXPECTED` are documented to break a clause. Arguments
+name the only ones to run.
 """
 
 import collections
 import concurrent.futures
 import itertools
 import multiprocessing
+import sys
 import warnings
 
 import torch
@@ -18,6 +20,7 @@ from verdicts import verdict
 from pytest_mlnumerics import check_contract
 
 SAMPLES = 2
+IN_PLACE = ("cauchy", "exponential", "geometric", "log_normal", "uniform")
 EXPECTED = {
     "initialised": (
         "empty",
@@ -34,12 +37,14 @@ EXPECTED = {
 
 
 def op_cases(op):
-    if torch.float32 in op.supported_dtypes("cpu"):
+    if torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in op.name:  # which runs on GPUs alone
         differentiable = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
         for sample in op.sample_inputs("cpu", torch.float32, requires_grad=differentiable):
             # Batch and instance norms update the running statistics that they are given.
             statistics = [name for name in ("running_mean", "running_var") if sample.kwargs.get(name) is not None]
             mutates = [f"kwargs[{name!r}]" for name in statistics]
+            if op.name in IN_PLACE or op.variant_test_name == "in_place":
+                mutates.append(0)
             if "batch_norm" in op.name:
                 mutates += [i + 1 for i, x in enumerate(sample.args[:4]) if torch.is_tensor(x) and not x.requires_grad]
             yield op.op, (sample.input, *sample.args), {"kwargs": sample.kwargs, "mutates": mutates or None}
@@ -52,6 +57,10 @@ def module_cases(info):
             if info.is_lazy:
                 module(*sample.forward_input.args, **sample.forward_input.kwargs)
             yield module, sample.forward_input.args, {"kwargs": sample.forward_input.kwargs}
+
+
+def name_of(job):
+    return (op_db if job[0] == "op" else module_db)[job[1]].name
 
 
 def run_entry(job):
@@ -73,6 +82,7 @@ def run_entry(job):
 
 def main():
     jobs = [("op", n) for n in range(len(op_db))] + [("module", n) for n in range(len(module_db))]
+    jobs = [job for job in jobs if not sys.argv[1:] or name_of(job) in sys.argv[1:]]
     counts = collections.defaultdict(collections.Counter)
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for (kind, _), outcomes in zip(jobs, pool.map(run_entry, jobs, chunksize=4), strict=True):

@@ -1,8 +1,8 @@
 """The first wrong layer: one bug at a time in real architectures, beside comparing activations in order.
 
 A bug is planted in one layer, drawn at random: its output 1.25 times too large, a lost column of it, or the gradient
-through it 1.5 times too large. In a layer that has layers of its own, that is a bug in the parent's own code. A bug counts
-if the check fails. The plain method names the first layer to finish whose output fails `torch.testing.assert_close`.
+through it 1.5 times too large. In a layer that has layers of its own, that is a bug in the parent's own code. A bug
+counts if the check fails. The plain method names the first layer to finish whose output fails `torch.testing.assert_close`.
 """
 
 import argparse
@@ -39,7 +39,16 @@ BUGS = ("scale", "column", "gradient")
 MODELS = {
     "Llama": lambda: hf.LlamaModel(hf.LlamaConfig(vocab_size=64, **TINY)),
     "GPT-2": lambda: hf.GPT2Model(
-        hf.GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2, n_positions=16, initializer_range=0.1)
+        hf.GPT2Config(
+            vocab_size=64,
+            n_embd=32,
+            n_layer=2,
+            n_head=2,
+            n_positions=16,
+            bos_token_id=0,
+            eos_token_id=0,
+            initializer_range=0.1,
+        )
     ),
     "BERT": lambda: hf.BertModel(hf.BertConfig(vocab_size=64, max_position_embeddings=16, **TINY), False),
     "ViT": lambda: hf.ViTModel(hf.ViTConfig(image_size=12, patch_size=4, **TINY), False),

@@ -93,8 +93,8 @@ class Patches:
         parts, found = name.replace(":", ".").split("."), False
         for split in (len(parts) - 1, len(parts) - 2):
             suffix = "." + ".".join(parts[: max(split, 0)])
-            for holder in [module for key, module in list(sys.modules.items()) if f".{key}".endswith(suffix)]:
-                holder = holder if split == len(parts) - 1 else getattr(holder, parts[-2], None)
+            for home in [module for key, module in list(sys.modules.items()) if f".{key}".endswith(suffix)]:
+                holder = home if split == len(parts) - 1 else getattr(home, parts[-2], None)
                 held = inspect.getattr_static(holder, parts[-1], None)
                 function = getattr(held, "__func__", held)
                 if callable(function):

@@ -88,7 +88,7 @@ class ApproxWatcher(Watcher):
     """`approx` compares nothing yet. What it returns does, in its `==`."""
 
     def _returned(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, frame: FrameType) -> Any:
-        compare = type(result).__eq__
+        compare: Any = type(result).__eq__
 
         def equals(approx: Any, actual: Any) -> Any:
             __tracebackhide__ = True

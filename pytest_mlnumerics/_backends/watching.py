@@ -22,6 +22,7 @@ class Guard:
     """Watches how a framework's memory is used. This base class sees nothing."""
 
     sees_memory = False
+    saw_draws = False  # also from a generator of the function's own
     blind: Sequence[str] = ()  # why it could not do all of its work
 
     def __init__(self, fills: Fills | None, *, every_result: bool = True) -> None:

@@ -60,9 +60,8 @@ class Rule:
         """The size of one unit of `allowed`."""
         if self.tolerance.ulps is None:
             return 1.0
-        return np.maximum(
-            np.ldexp(self.dtype.eps / 2, np.frexp(np.abs(expected))[1]) * (expected != 0), self.dtype.subnormal
-        )
+        step = np.ldexp(self.dtype.eps / 2, np.frexp(np.abs(expected))[1]) * (expected != 0)
+        return np.asarray(np.maximum(step, self.dtype.subnormal))
 
     def error(self, actual: Array, expected: Array) -> Array:
         """In the unit of `allowed`."""

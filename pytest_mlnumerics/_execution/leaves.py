@@ -63,7 +63,8 @@ def same_bits(first: Array, second: Array) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     bits = f"u{min(first.itemsize, 8)}"
-    return np.array_equal(*(np.ascontiguousarray(x).reshape(-1).view(bits) for x in (first, second)))
+    left, right = (np.ascontiguousarray(x).reshape(-1).view(bits) for x in (first, second))
+    return np.array_equal(left, right)
 
 
 def differing_bits(found: Leaf, expected: Leaf, name: str | None = None) -> str | None:

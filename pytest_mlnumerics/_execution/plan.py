@@ -49,6 +49,8 @@ def make_plan(request: Request, framework: str | None = None, **options: Any) ->
         returned = {backend.name for _, leaf in output_trees.leaves(first.tree) if (backend := owner(leaf))}
         if program.framework == "numpy" and "jax" in returned:
             program = replace(program, framework="jax")
+        elif "torch" in returned and not program.leaves:  # a factory
+            program = replace(program, framework="torch")
         # NumPy's state is slow to read, so it is rewound after each run only for a function that draws from it.
         randomness = tuple(state for state in program.randomness if state in first.drew or not state.is_slow)
         program = with_numbers_narrowed(replace(program, randomness=randomness))
@@ -79,7 +81,7 @@ def first_that_works(choices: Iterable[_S], attempt: Callable[[_S], _T]) -> _T:
 
 def widest(program: Program, attempt: Callable[[DType], _T]) -> tuple[_T | None, dict[str, str]]:
     """`attempt` in the widest precision that works and is wider than the program's own, and the refusals."""
-    refusals = {}
+    refusals: dict[str, str] = {}
     for precision in (FLOAT64, FLOAT32):
         if any(leaf.dtype.eps > precision.eps for leaf in program.inputs):
             try:

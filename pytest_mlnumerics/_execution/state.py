@@ -12,7 +12,8 @@ from typing import Any
 from .. import _backends
 from .._backends import owner
 
-_DEEPEST = 4  # levels below an argument or a module. A cache of layers of tensors has three
+_DEEPEST = 7  # levels below an argument or a module, of which an object takes two. A cache of layers has five
+_FARTHEST = 4  # levels below a function, in the search for what it reaches
 _ATOMS = (int, float, bool, complex, str, bytes, type(None))
 
 
@@ -91,7 +92,7 @@ def reached(function: Any) -> list[Any]:
         seen.add(id(value))
         if owner(value) is not None or _backends.is_module(value):
             found.append(value)
-        elif depth < _DEEPEST:
+        elif depth < _FARTHEST:
             pending += [(part, depth + 1) for part in (*_captured(value), *_parts(value))]
     return found
 

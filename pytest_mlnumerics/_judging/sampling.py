@@ -53,6 +53,10 @@ class Watched:
         elements = Elements(here, _at(ours, positions) - here, np.repeat(unit, parts))
         return cls(positions, probes, parts, elements, Probe(there, _at(ours, probes) - there), (here, there))
 
+    @property
+    def keepers(self) -> list[Elements | Probe]:
+        return [self.elements, self.probe]
+
     def pick(self, leaf: Leaf) -> tuple[Array, Array]:
         return _at(leaf.values, self.positions), _at(leaf.values, self.probes)
 
@@ -79,7 +83,7 @@ def sample_truth(experiment: Experiment, watched: Mapping[str, Watched]) -> None
         centre = _picked(experiment.truth, next(nearest), watched)
         for values in nearest:
             for name, found in _picked(experiment.truth, values, watched).items():
-                for part, keeper in enumerate((watched[name].elements, watched[name].probe)):
+                for part, keeper in enumerate(watched[name].keepers):
                     keeper.add_wide_noise((found[part] - centre[name][part]) * ratio)
 
 
@@ -95,7 +99,7 @@ def sample_errors(experiment: Experiment, watched: Mapping[str, Watched]) -> Ite
             mirrored = None
             continue
         for name, leaf in watched.items():
-            for part, keeper in enumerate((leaf.elements, leaf.probe)):
+            for part, keeper in enumerate(leaf.keepers):
                 true, error = truth[name][part], None
                 if baseline is not None:
                     error = baseline[name][part] - true
@@ -124,7 +128,7 @@ def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> N
             runs = (_picked(experiment.truth, values, watched) for values in line)
             for (down, centre), (_, up) in itertools.pairwise(itertools.pairwise(runs)):
                 for name, leaf in watched.items():
-                    for part, keeper in enumerate((leaf.elements, leaf.probe)):
+                    for part, keeper in enumerate(leaf.keepers):
                         noise = (up[name][part] + down[name][part] - 2 * centre[name][part]) / _SECOND_DIFFERENCE
                         keeper.add_absorbed_noise(noise * (eps / inside.eps))
 

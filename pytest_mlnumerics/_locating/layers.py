@@ -148,7 +148,7 @@ class _Search:
         wrong = list(self._wrong_among(parent))
         if not wrong:  # a small layer's fault may be within the budget of the block around it
             wrong = [found for call in parent.below() if call not in self._doubts for found in self._wrong_among(call)]
-        for call in wrong:
+        for call in dict.fromkeys(wrong):
             yield from list(self._innermost(call)) or [call]
 
     def _wrong_among(self, parent: _Call) -> Iterator[_Call]:
@@ -162,6 +162,8 @@ class _Search:
                     self._doubts[call] = f"it differs, but may also do the work of {lost[0]}; say so in layers="
                 else:
                     yield call
+            elif call in self._doubts:
+                yield from self._wrong_among(call)
 
     def _has_partner(self, call: _Call) -> bool:
         return any(other.name in self._covered for other in (call, *call.below()))

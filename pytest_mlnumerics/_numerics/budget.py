@@ -138,7 +138,8 @@ class Elements:
     @property
     def are_steady(self) -> bool:
         """Whether most of the errors are much the same in every sample as at the point."""
-        return 2 * np.count_nonzero(self._own.mean * np.sign(self._error) > 4 * self._own.spread) > self._error.size
+        steady = self._own.mean * np.sign(self._error) > ROUNDINGS * self._own.spread
+        return bool(2 * np.count_nonzero(steady) > steady.size)
 
     def bounds(self, tolerance: Array, z: float, limits: Limits) -> Bounds:
         """`z` comes from `deviations`."""

@@ -45,7 +45,7 @@ def build(kind: str, shape: tuple[int, ...], dtype: DType, seed: int) -> Array:
     if kind == "probabilities":
         return dtype.store(_probabilities(shape, dtype, seed, plan, rng))
     if seed < _PLAIN:
-        return dtype.store(np.broadcast_to(np.eye(*shape[-2:]), shape).copy())
+        return dtype.store(np.broadcast_to(np.eye(shape[-2], shape[-1]), shape).copy())
     if kind == "orthogonal":
         return dtype.store(_orthogonal(shape, dtype, plan, rng))
     return dtype.store(_positive_definite(shape, dtype, plan, rng))

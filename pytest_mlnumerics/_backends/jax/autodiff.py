@@ -50,7 +50,10 @@ class JaxAutodiff(Autodiff):
     def is_generator(self, value: Any) -> bool:
         if not isinstance(value, jax.Array):
             return False
-        return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype, value.shape) == (np.uint32, (2,))
+        return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype.name, value.shape) == (
+            "uint32",
+            (2,),
+        )
 
     def over_batch(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda first, batch, *args, **kwargs: jax.vmap(lambda x: function(first, x, *args, **kwargs))(batch)

@@ -80,6 +80,7 @@ class EquinoxModule(_JaxModule):
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self._structure: Any
         found, self._structure = jax.tree_util.tree_flatten_with_path(value)
         self._leaves = {_dotted(path): leaf for path, leaf in found}
         trainable = not is_state(value)
@@ -95,7 +96,7 @@ class NnxModule(_JaxModule):
     def __init__(self, value: Any) -> None:
         self.value, self._nnx = value, sys.modules["flax.nnx"]
         self._graph, state = self._nnx.split(_owner(value))
-        self._structure = jax.tree_util.tree_structure(state)
+        self._structure: Any = jax.tree_util.tree_structure(state)
         self._leaves = _named(state)
         parameters = _named(self._nnx.state(_owner(value), self._nnx.Param))
         self.slots = {

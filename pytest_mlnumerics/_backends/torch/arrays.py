@@ -111,7 +111,8 @@ class TorchArrays(Arrays):
                 vars(copied).update(vars(array))
                 return copied
             # No leaf, so that a function may write to it as it may to any intermediate result.
-            return _Alias.apply(torch.zeros((), requires_grad=True), [copied]) if array.requires_grad else copied
+            alias: Any = _Alias
+            return alias.apply(torch.zeros((), requires_grad=True), [copied]) if array.requires_grad else copied
 
         return [tracked_alike(replica(array), array) for array in arrays]
 

@@ -21,7 +21,8 @@ from .modules import TorchModule
 _NO_RULE = re.compile(
     r"forward AD.*(does not|not) support|(does not|doesn't|not) support.* forward.(AD|mode)"
     r"|must implement (either )?the (jvp|backward)"
-    r"|derivative for .* is not implemented|on Tensor that requires grad|support automatic differentiation"
+    r"|derivative for .* is not implemented|on Tensor that requires grad|variables that require grad"
+    r"|support automatic differentiation"
     r"|no autograd formula was registered|jvp is not implemented|formula.* not implemented",
     re.IGNORECASE | re.DOTALL,
 )

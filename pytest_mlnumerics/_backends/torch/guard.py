@@ -121,7 +121,7 @@ class TorchGuard(Guard):
         whole[length:-length] = _bytes(storage)
         with convenience("put fences around tensors"):
             # The storage keeps its identity, so the tensor has no offset, its views follow, and it can be resized.
-            storage._swap_data_ptr_(whole.untyped_storage()[length : length + size])
+            storage._swap_data_ptr_(whole.untyped_storage()[length : length + size])  # type: ignore[attr-defined]
             self._live[storage.data_ptr()] = _Fenced(name, whole, length, fill)
             weakref.finalize(storage, self._dead.append, storage.data_ptr()).atexit = False
             return
@@ -138,7 +138,7 @@ class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, guard: TorchGuard) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._guard = guard
 
     @classmethod
@@ -149,6 +149,9 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("aten", "prims", "profiler", "higher_order"):
             result = func(*args, **kwargs)
+            # Attention has this tag even without dropout.
+            if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in func.__name__:
+                self._guard.saw_draws = True
             self._guard.note(func.__name__.partition(".")[0], result, _flat(args, kwargs))
             return result
         if (key := _backend_key(func, types, _flat(args, kwargs))) is None:

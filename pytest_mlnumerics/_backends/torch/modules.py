@@ -18,12 +18,12 @@ class TorchModule(Module):
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._root = root = value.__self__ if inspect.ismethod(value) else value
+        self._root: Any = value.__self__ if inspect.ismethod(value) else value
         slots: dict[str, Slot] = {}
         # A tied tensor has one name and several places.
         names: dict[int, str] = {}
         self._places: list[tuple[str, Any, str]] = []
-        for prefix, part in root.named_modules():
+        for prefix, part in self._root.named_modules():
             for table in (part._parameters, part._buffers):
                 for key, tensor in table.items():
                     if tensor is None:

@@ -35,7 +35,7 @@ def trace(
 
 class _Tracing(TorchDispatchMode):
     def __init__(self, observer: Observer, layers: Mapping[int, str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._layers, self._count = observer, layers, 0
         self.origins: weakref.WeakKeyDictionary[Any, Origins] = weakref.WeakKeyDictionary()
         self._finite_since: weakref.WeakKeyDictionary[Any, tuple[int, Site]] = weakref.WeakKeyDictionary()

@@ -68,8 +68,8 @@ def check_contract(
         unasked |= {} if far else {"offsets": "large_offsets is off"}
         unasked |= dict.fromkeys(left_out, "it is in skip")
         skipped = {**plan.skipped, **skipped, **_inapplicable(case, outcome)}
-        contract = Contract(case, outcome.results, exact, plan.is_random, left_out)
-        steps = [
+        contract = Contract(case, outcome.results, exact, plan.is_random or outcome.drew, left_out)
+        steps: list[tuple[str, Callable[[Contract], None]]] = [
             ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
             ("initialised", check_initialised),
             ("bounds", check_bounds),
@@ -128,7 +128,8 @@ def _first_run(plan: Plan, mutates: Selectors) -> tuple[Case, Outcome, dict[str,
 
 
 def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:
-    program, found = case.program, {}
+    program = case.program
+    found: dict[str, str] = {}
     if not _backends.guard(program.framework).sees_memory:
         found |= dict.fromkeys(CLAUSES[:2], f"the guard cannot see {program.framework}'s allocations")
     elif outcome.unseen:

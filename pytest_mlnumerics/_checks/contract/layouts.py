@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping
 
 from ..._core.layouts import LAYOUTS, FarLayout, Layout, named_layout
-from ..._execution.leaves import Leaf
+from ..._execution.leaves import Leaf, differing_bits
 from ..._execution.plan import described
 from .agreement import Broken, Contract
 from .trials import CLEAN, Case, run
@@ -74,10 +74,18 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
         if contract.is_random and not outcome.faults:
             contract.skipped[f"{clause}: {when}"] = "the function's random draws may follow the layout"
             return False
+        if plain is not None and not outcome.faults and _only_indices_differ(outcome.results, plain(contract.case)):
+            contract.skipped[f"{clause}: {when}"] = "its repeated elements tie, and the function picks others of them"
+            return False
         for one in alone:
             _try(contract, clause, one)
         raise
     return True
+
+
+def _only_indices_differ(found: Mapping[str, Leaf], plain: Mapping[str, Leaf]) -> bool:
+    differing = [y for name, y in found.items() if name.startswith("output") and differing_bits(y, plain[name])]
+    return bool(differing) and not any(y.dtype.inexact for y in differing)
 
 
 def _laid_out(layouts: Mapping[str, tuple[str, Layout]], case: Case, *, values_only: bool = False) -> Case:

@@ -56,6 +56,7 @@ class Outcome:
     faults: list[tuple[str, str, str]] = field(default_factory=list)  # each with its clause and its pass
     unseen: list[str] = field(default_factory=list)  # why the guard may have missed something
     has_gradients: bool = False
+    drew: bool = False
 
 
 class Trial:
@@ -125,7 +126,7 @@ class Trial:
             f"{name} was allocated out of its sight" for name, x in produced.items() if not self._guard.saw(x)
         ]
         before = {leaf.name: leaf for leaf in case.program.leaves} | case.tensors
-        for name, array in (self._given | seeds).items() if case.program.arrays.has_layouts else ():
+        for name, array in {**self._given, **seeds}.items() if case.program.arrays.has_layouts else ():
             is_kept = name in before and name not in case.mutates and before[name].role != "buffer"
             if is_kept and (change := differing_bits(Leaf.of(name, array), before[name])):
                 outcome.faults.append(("inputs", which, change))
@@ -155,6 +156,7 @@ def run(case: Case, fills: Fills | None = CLEAN) -> Outcome:
         trial = Trial(case, guard)
         trial.backward()
         trial.outcome.unseen += guard.blind
+        trial.outcome.drew = guard.saw_draws
         return trial.outcome
 
 

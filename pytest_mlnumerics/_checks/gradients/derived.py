@@ -39,7 +39,7 @@ class Derivative(Program):
             # A backward pass must be differentiable in its incoming gradient too.
             return replace(leaf, name=name, values=values, layout=None, role=role, checked=mode == "rev", original=None)
 
-        return cls(**_fields(inner) | {"inputs": (*inner.inputs, *map(seed, seeded))}, inner=inner, mode=mode)
+        return cls(**_fields(replace(inner, inputs=(*inner.inputs, *map(seed, seeded)))), inner=inner, mode=mode)
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
         inner, split, end = self.inner, len(self.inner.inputs), len(self.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from ... import _backends
 from ..._backends import argument_trees, owner
-from ..._execution.leaves import same_bits
+from ..._execution.leaves import Leaf, same_bits
 from ..._execution.plan import Plan, make_plan
 from ..._execution.prepare import Request, prepare
+from ..._execution.program import floating
+from ..._execution.runs import call
 from ..._judging import wording
 from ..._judging.judge import OK, WRONG
 from ..._judging.variants import GRADIENT
@@ -35,9 +37,14 @@ class Places:
 
 def find_places(comparison: Comparison, terms: Terms) -> Places:
     program = comparison.ours.program
-    judge = functools.partial(_judge_layer, comparison, replace(terms, mutates=None, layers=None, title="the layer"))
+    wrong = [name for name, found in comparison.findings.items() if found.status == WRONG]
+    # Wrong outputs need no backward pass to find, which halves the work.
+    is_backward = all(name.startswith(GRADIENT.format("")) for name in wrong)
+    own_terms = replace(terms, mutates=None, layers=None, title="the layer", grads=None if is_backward else False)
+    judge = functools.partial(_judge_layer, comparison, own_terms)
     location = first_wrong_layer(program, comparison.reference.truth.program, terms.layers or {}, judge)
-    lines, record = list(location.lines if location else []), {}
+    lines = list(location.lines if location else [])
+    record: dict[str, Any] = {}
     if location is not None:
         record |= {"layer": location.layer, "layers": location.depths}
     if origin := _origin(comparison):
@@ -65,15 +72,20 @@ def _judge_layer(
     whole: Comparison, terms: Terms, ours: Any, theirs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Verdict:
     """A small reference check. The layer is the first argument, so that its parameters pair by their own names."""
-    f, reference = whole.ours.program, whole.reference.truth.program
+    reference = whole.reference.truth.program
     request = Request(_in_turn, (theirs[0] if len(theirs) == 1 else tuple(theirs), *args), kwargs)
     program = prepare(request, reference.framework, region=reference.region)
-    plan = _plan(whole, ours, args, kwargs, functools.cache(lambda: _shapes(make_plan(request))))
+    returned = call(program).outputs
+    plan = _plan(whole, ours, args, kwargs, returned)
+    if plan.first.outputs.keys() != returned.keys():  # one may return its attention weights, say, and the other None
+        common = [name for name in returned if name in plan.first.outputs]
+        select = functools.partial(lambda names, tree: {name: floating(tree)[name] for name in names}, common)
+        program, selected = (replace(side, select=select) for side in (program, plan.program))
+        plan = replace(plan, program=selected, first=call(selected))
     equal = {x.name: x.values for x in program.inputs}
     paired = {x.name for x in plan.program.inputs if x.name in equal and same_bits(x.values, equal[x.name])}
-    checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired and f.checked}
+    checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired}
     plan, program = replace(plan, program=plan.program.checking(checked)), program.checking(checked)
-    terms = replace(terms, grads=None if checked else False)
     comparison = compare(plan, paired_reference(plan, program, terms), terms)
     findings = {_shown(name): found for name, found in comparison.findings.items()}
     wrong = [name for name, found in findings.items() if found.status == WRONG]
@@ -93,7 +105,7 @@ def _judge_layer(
 
 
 def _plan(
-    whole: Comparison, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Callable[[], Any]
+    whole: Comparison, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Mapping[str, Leaf]
 ) -> Plan:
     """Our layer's call. In another framework it may take one example, where its partner takes a batch."""
     f = whole.ours.program
@@ -111,7 +123,7 @@ def _plan(
     for _ in range(_BATCH_AXES + 1):
         try:
             plan = make_plan(Request(function, (layer, *args), kwargs))
-            if _shapes(plan) == shapes():
+            if all(y.values.shape == theirs.get(name, y).values.shape for name, y in plan.first.outputs.items()):
                 plans.append(plan)
         except Exception as error:
             errors.append(error)
@@ -127,15 +139,11 @@ def _plan(
     return plans[0]
 
 
-def _shapes(plan: Plan) -> list[tuple[int, ...]]:
-    return [y.values.shape for y in plan.first.outputs.values()]
-
-
 def _in_turn(layers: Any, /, *args: Any, **kwargs: Any) -> Any:
     first, *others = layers if type(layers) is tuple else (layers,)
     return functools.reduce(lambda result, layer: layer(result), others, first(*args, **kwargs))
 
 
 def _shown(name: str) -> str:
-    name = name.replace("args[0].", "parameter ")
+    name = re.sub(r"output\['(output.*)'\]", r"\1", name).replace("args[0].", "parameter ")
     return re.sub(r"\bargs\[(\d+)\]", lambda found: f"args[{int(found[1]) - 1}]", name)
