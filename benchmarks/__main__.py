@@ -9,7 +9,7 @@ NAMES = (
     "closeness_verdicts",
     "bug_hunt",
     "rms_norms",
-    "audit_scipy",
+    "audit_suites",
     "builtin_gradients",
     "gradient_verdicts",
     "composed_verdicts",

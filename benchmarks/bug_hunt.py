@@ -1,7 +1,8 @@
 """How many planted kernel bugs each source of inputs finds within 100 examples, over 10 seeds.
 
 Each source draws a float32 matrix with sides up to 129, and indices into its rows. A find is a result that differs
-from the right one where that is finite.
+from the right one where that is finite. Further bugs need structured inputs, and are tried on what people write
+without a strategy for those.
 """
 
 import sys
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from tables import print_table
 
-from pytest_mlnumerics.strategies import indices, shapes, tensors
+from pytest_mlnumerics.strategies import indices, masks, offsets, shapes, tensors
 
 SEEDS, EXAMPLES = 10, 100
 
@@ -69,6 +70,72 @@ OPS = {
 }
 
 
+def segments(bounds):
+    return torch.arange(1.0, 25).tensor_split(bounds[1:-1].tolist())
+
+
+def first_of_each_segment(bounds, checks_length):
+    padded = torch.arange(1.0, 26)[bounds[:-1].long()]
+    return padded * (bounds.diff() > 0) if checks_length else padded
+
+
+def masked_softmax(mask, fill):
+    return torch.linspace(0, 1, mask.shape[1]).expand(mask.shape).masked_fill(~mask, fill).softmax(1)
+
+
+def log_determinant(matrix, jitter):
+    return torch.linalg.cholesky(matrix.double() + jitter * torch.eye(len(matrix))).diagonal().log().sum()
+
+
+def entropy(p):
+    return -(p * p.log()).sum(1)
+
+
+def random_covariance():
+    factor = torch.randn(6, 12)
+    return factor @ factor.T / 12
+
+
+# The strategy, and what people write without it.
+OFFSETS = (
+    offsets(24, allow_empty=True),
+    lambda: torch.cat([torch.tensor([0, 24]), 1 + torch.randperm(23)[:3]]).sort()[0],
+)
+MASKS = masks((6, 16), allow_empty_rows=True), lambda: torch.ones(6, 16).tril().bool()
+MATRICES = tensors((6, 6), values="positive_definite"), random_covariance
+PROBABILITIES = tensors((4, 8), values="probabilities"), lambda: torch.randn(4, 8).softmax(1)
+# name: (inputs, right, wrong)
+STRUCTURED = {
+    "the mean of an empty segment": (
+        OFFSETS,
+        lambda b: torch.stack([part.sum() / max(len(part), 1) for part in segments(b)]),
+        lambda b: torch.stack([part.mean() for part in segments(b)]),
+    ),
+    "a read from an empty segment": (
+        OFFSETS,
+        lambda b: first_of_each_segment(b, True),
+        lambda b: first_of_each_segment(b, False),
+    ),
+    "NaN in a fully masked row": (
+        MASKS,
+        lambda m: masked_softmax(m, -torch.inf).nan_to_num(),
+        lambda m: masked_softmax(m, -torch.inf),
+    ),
+    "a fully masked row that attends to all": (
+        MASKS,
+        lambda m: masked_softmax(m, -torch.inf).nan_to_num(),
+        lambda m: masked_softmax(m, -1e9),
+    ),
+    "a mask taken for a length": (MASKS, lambda m: m.float(), lambda m: (torch.arange(16) < m.sum(1, True)).float()),
+    "a fixed jitter on a nearly singular matrix": (
+        MATRICES,
+        lambda a: log_determinant(a, 0),
+        lambda a: log_determinant(a, 1e-7),
+    ),
+    "the logarithm of a probability of 0": (PROBABILITIES, lambda p: torch.special.entr(p).sum(1), entropy),
+}
+
+
 @st.composite
 def ours(draw):
     x = draw(tensors(shapes(min_dims=2, max_dims=2), values="edge", layout="any"))
@@ -108,6 +175,13 @@ def shows_bug(right, wrong, example):
     return not close
 
 
+def structured_rows(seeds):
+    for name, ((strategy, usual), *op) in STRUCTURED.items():
+        torch.manual_seed(0)
+        runs = [[drawn(strategy, number) for number in seeds], [[usual() for _ in range(EXAMPLES)] for _ in seeds]]
+        yield [name, *(sum(any(shows_bug(*op, (x,)) for x in run) for run in by_seed) for by_seed in runs)]
+
+
 def main():
     sources = {
         "our strategies": lambda number: drawn(ours(), number),
@@ -115,6 +189,10 @@ def main():
         "randn, random sizes": from_randn,
     }
     first = int(sys.argv[1]) if sys.argv[1:] else 0
+    print_table(
+        [f"seeds of {SEEDS} that find", "our strategies", "the usual inputs"],
+        structured_rows(range(first, first + SEEDS)),
+    )
     runs = [[source(number) for number in range(first, first + SEEDS)] for source in sources.values()]
     rows = [
         [name, *(sum(any(shows_bug(*op, example) for example in run) for run in by_seed) for by_seed in runs)]

@@ -53,7 +53,7 @@ def op_cases(op):
 def module_cases(info):
     for sample in info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=True):
         if sample.forward_input is not None:
-            module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+            module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float()
             if info.is_lazy:
                 module(*sample.forward_input.args, **sample.forward_input.kwargs)
             yield module, sample.forward_input.args, {"kwargs": sample.forward_input.kwargs}

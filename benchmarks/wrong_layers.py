@@ -2,7 +2,8 @@
 
 A bug is planted in one layer, drawn at random: its output 1.25 times too large, a lost column of it, or the gradient
 through it 1.5 times too large. In a layer that has layers of its own, that is a bug in the parent's own code. A bug
-counts if the check fails. The plain method names the first layer to finish whose output fails `torch.testing.assert_close`.
+counts if the check fails. The plain method names the first layer to finish whose output fails
+`torch.testing.assert_close`.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,28 +9,67 @@ import pytest
 import pytest_mlnumerics
 
 PACKAGE = Path(pytest_mlnumerics.__file__).parent
-LAYERS = ["_core", "_backends", "_checks", "plugin"]
+# Each row may import those above it, and no other folder of its own row.
+ROWS = [
+    ["_core"],
+    ["_numerics", "_backends"],
+    ["_execution", "_compare", "_capabilities"],
+    ["_judging", "_locating", "_strategies", "_audit"],
+    ["_checks.gradients", "_checks.reference", "_checks.contract", "_checks.finite", "strategies"],
+    ["plugin"],
+]
+MODULES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
-def imports(file):
-    """Each absolute import, and the top folder of each relative one."""
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imports(module):
+    """Each of the package's modules that it imports, even inside a function, and the top name of each other."""
+    file = MODULES[module]
+    tree, folder = ast.parse(file.read_text(encoding="utf-8")), file.relative_to(PACKAGE).parts[:-1]
+    for_types = {
+        node
+        for block in ast.walk(tree)
+        if isinstance(block, ast.If) and "TYPE_CHECKING" in ast.dump(block.test)
+        for node in block.body
+    }
+    for node in set(ast.walk(tree)) - for_types:
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module.partition(".")[0]
-        elif isinstance(node, ast.ImportFrom) and file.parents[node.level - 1] == PACKAGE:
-            yield from [node.module.partition(".")[0]] if node.module else (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = ".".join([*folder[: len(folder) - node.level + 1], *filter(None, [node.module])])
+            named = (f"{base}.{alias.name}".lstrip(".") for alias in node.names)
+            yield from (name if name in MODULES else base for name in named)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down(layer):
-    files = list((PACKAGE / layer).rglob("*.py"))
-    assert files
-    for file in files:
-        forbidden = {*LAYERS[LAYERS.index(layer) + 1 :], "torch", "jax"} - {file.parent.name}
-        forbidden |= set() if layer == "plugin" else {"pytest", "_pytest", "pluggy"}
-        assert not forbidden.intersection(imports(file)), file
+def layer_of(module):
+    return next(
+        ((row, layer) for row, layers in enumerate(ROWS) for layer in layers if f"{module}.".startswith(f"{layer}.")),
+        None,
+    )
+
+
+def test_imports_point_down_and_never_sideways():
+    assert {module for module in MODULES if layer_of(module) is None} == {"__init__", "_entry", "_checks"}
+    for module in filter(layer_of, MODULES):
+        row, layer = layer_of(module)
+        forbidden = {"torch", "jax"} - {MODULES[module].parent.name} | (
+            set() if layer == "plugin" else {"pytest", "_pytest", "pluggy"}
+        )
+        for imported in imports(module):
+            other = layer_of(imported) if imported in MODULES else None
+            assert imported not in forbidden and (other is None or other[1] == layer or other[0] < row), (
+                module,
+                imported,
+            )
+
+
+def test_imports_form_no_circle():
+    graph = {module: {name for name in imports(module) if name in MODULES} - {module} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
 def test_a_suite_that_uses_nothing_loads_nothing_heavy(run, monkeypatch):

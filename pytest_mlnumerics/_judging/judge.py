@@ -37,6 +37,7 @@ class Standard:
     equal_nan: bool = False
     outliers: Callable[[int], int] = lambda _: 0
     unbiased: bool = False
+    may_overflow: bool = True  # whether infinity is right where the truth is too large for our dtype
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,10 @@ def _view(values: Array, like: Leaf, framework: str | None = None) -> View:
 
 def _by_tolerance(ours: Leaf, truth: Leaf, standard: Standard) -> Finding:
     held, undefined = ours.dtype.store(truth.values), False
+    if not standard.may_overflow and ours.dtype.inexact and not ours.dtype.is_complex:
+        held = np.where(
+            np.isfinite(truth.values), ours.dtype.store(np.clip(held, -ours.dtype.largest, ours.dtype.largest)), held
+        )
     if truth.role == "gradient" and np.isnan(truth.values.sum()):
         # Where the reference has no gradient, a number is not wrong.
         lacking = np.isnan(truth.values) & np.isfinite(ours.values)

@@ -21,7 +21,7 @@ _LINES = (
     "autocast(dtype='bfloat16', device=None): run the test under torch.autocast",
     "x64(enabled=True): switch JAX's 64-bit types for the test",
     "tf32(enabled=True): switch TF32 matmuls and convolutions for the test",
-    "guard_memory: fence the torch tensors that the test creates, and poison the uninitialised ones",
+    "guard_memory(): fence the torch tensors that the test creates, and poison the uninitialised ones",
     "requires(name, absent=False): skip without the named capability",
     "requires_torch(version=None, absent=False): skip without torch",
     "requires_jax(version=None, absent=False): skip without JAX",

@@ -90,14 +90,10 @@ class TorchGuard(Guard):
     def note(self, name: str, result: Any, arguments: Sequence[Any]) -> None:
         """Take the result of one of torch's own operators."""
         for tensor in result if isinstance(result, tuple | list) else (result,):
-            if not _has_memory(tensor):
+            if not _has_memory(tensor) or not _is_new(tensor, arguments):
                 continue
             self._seen.add(tensor.untyped_storage())
-            if (
-                self._fills is not None
-                and (name in _EMPTY or name in _FILLED or self._every_result)
-                and _is_new(tensor, arguments)
-            ):
+            if self._fills is not None and (name in _EMPTY or name in _FILLED or self._every_result):
                 self._interpreter.install()  # Triton may have been imported since
                 self._fence(tensor, f"the {tuple(tensor.shape)} tensor that {users_line()} allocated", 0)
                 if name in _EMPTY:

@@ -50,7 +50,15 @@ class Terms:
     def standard(self, leaves: list[Leaf]) -> Standard:
         dtype, options = coarsest(leaves), self.options
         dtype = coarser(dtype, self.autocast or dtype)
-        return Standard(self.tolerance, dtype, self.factor, options.equal_nan, options.outliers_among, self.unbiased)
+        return Standard(
+            self.tolerance,
+            dtype,
+            self.factor,
+            options.equal_nan,
+            options.outliers_among,
+            self.unbiased,
+            not self.autocast,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""Runs part of a library's shipped tests with and without --mlnumerics-audit, and compares outcomes and time.
+
+The two runs go side by side, so that a busy machine slows both alike. Arguments name the libraries, and `--verbose`
+prints the findings.
+"""
+
+import concurrent.futures
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+from tables import print_table
+
+SUITES = {
+    "scipy": (
+        "scipy.linalg.tests.test_basic",
+        "scipy.special.tests.test_basic",
+        "scipy.stats.tests.test_distributions",
+    ),
+    "sklearn": (
+        "sklearn.preprocessing.tests.test_data",
+        "sklearn.metrics.tests.test_regression",
+        "sklearn.utils.tests.test_extmath",
+    ),
+    "optax": (
+        "optax.losses._regression_test",
+        "optax.schedules._schedule_test",
+        "optax.transforms._clipping_test",
+        "optax.tree_utils._tree_math_test",
+    ),
+}
+
+
+def run(suite, flags):
+    command = [sys.executable, "-m", "pytest", "-v", "-pno:randomly", "-m", "not slow and not xslow", *flags]
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            [*command, "--pyargs", *SUITES[suite]], cwd=folder, capture_output=True, text=True, check=False
+        )
+    outcomes = re.findall(r"^(.*::.*) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)", done.stdout, re.M)
+    return time.perf_counter() - start, outcomes, done.stdout
+
+
+def compared(suite):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (plain, before, _), (audited, after, output) = pool.map(run, [suite] * 2, [[], ["--mlnumerics-audit"]])
+    findings = re.search(r"tolerance used =+\n(.*?)\n(.*)", output, re.S)
+    if "--verbose" in sys.argv:
+        print(findings[2])
+    return [suite, f"{len(before):,}", before == after, f"{plain:.0f} s", f"{audited / plain:.2f}x", findings[1]]
+
+
+def main():
+    rows = [compared(suite) for suite in SUITES if suite in sys.argv or not SUITES.keys() & sys.argv]
+    print_table(["suite", "tests", "same outcomes", "plain", "audited", "found"], rows)
+
+
+if __name__ == "__main__":
+    main()
