@@ -32,4 +32,8 @@ jobs:
         with:
           python-version: "3.10"
       - run: pip install -r requirements-oldest.txt
-      - run: pytest -n 2 -W error --import-mode=importlib
+      # Without the tests that need the development dependencies, or a newer torch.
+      - run: >-
+          pytest -n 2 -W error --import-mode=importlib --ignore tests/execution --ignore tests/contract
+          --ignore tests/locating --ignore tests/test_docs.py --ignore tests/compare/test_other_leaves.py
+          --ignore tests/plugin/test_other_suites.py

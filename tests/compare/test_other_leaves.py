@@ -51,14 +51,14 @@ WRAPPERS = {
     "slots": Slotted,
     "a tensor subclass": Quantised,
     "nested": lambda x: torch.nested.as_nested_tensor(
-        [torch.as_tensor(x), torch.as_tensor(x[:1])], layout=torch.jagged
+        [torch.as_tensor(x), torch.as_tensor(x[::-1].copy())], layout=torch.jagged
     ),
 }
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_values_are_compared_by_tolerance_everywhere(kind, tmp_path):
-    wrap, x = WRAPPERS[kind], np.array([0.0, 1, 2])
+    wrap, x = WRAPPERS[kind], np.array([3.0, 0, 1])
     near, far, file = x + 1e-13, x * 1.01, tmp_path / "golden.safetensors"
     assert_close(wrap(near), wrap(x))
     assert objects_are_equal(wrap(near), wrap(x)) and not objects_are_equal(wrap(far), wrap(x))

@@ -145,6 +145,7 @@ def test_the_guard_changes_nothing_for_right_code():
     assert x.resize_(600)[:6].tolist() == [0, 1, 2, 3, 4, 5] and view.data_ptr() == x.data_ptr() + 8
     assert torch.add(view, 1, out=torch.empty(0)).tolist() == [3, 4, 5, 6]
     assert torch.ones(4).as_strided((2, 2), (1, 1), 1).sum() == 4 and torch.empty(3, device="meta").is_meta
+    assert torch.ones(4).untyped_storage().resize_(0).nbytes() == 0
     shared = np.zeros(2, "f")
     torch.as_tensor(shared).add_(1)
     assert shared.tolist() == [1, 1]

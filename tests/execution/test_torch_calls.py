@@ -182,7 +182,7 @@ def test_a_language_model_with_labels_and_a_mask():
     kwargs = {"labels": tokens, "attention_mask": (torch.arange(6) < torch.tensor([[6], [4]])).long()}
     checked = check_reference(model, reference, tokens, kwargs=kwargs).checked
     assert {"output['loss']", "gradient of parameter lm_head.weight"} < set(checked)
-    assert any("past_key_values" in name for name in checked)
+    assert any(name.endswith("layers[0].keys") for name in checked)
     model.model.norm.register_forward_hook(lambda _, __, y: 1.2 * y)
     with pytest.raises(AssertionError, match=r"first wrong layer: model\.norm \(LlamaRMSNorm\), forward"):
         check_reference(model, reference, tokens, kwargs=kwargs)

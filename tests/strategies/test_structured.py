@@ -1,4 +1,5 @@
-import jax.numpy as jnp
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -67,8 +68,8 @@ def test_they_print_as_code(strategy):
 
     with pytest.raises(ZeroDivisionError) as caught:
         fails()
-    code = "\n".join(caught.value.__notes__).partition("x=")[2].rpartition(",\n")[0]
-    assert torch.equal(eval(code, {"torch": torch, "jnp": jnp, "pytest_mlnumerics": pytest_mlnumerics}), seen[-1])
+    code = re.search(r"x=(.*\)),", "\n".join(caught.value.__notes__))[1]
+    assert torch.equal(eval(code, {"torch": torch, "pytest_mlnumerics": pytest_mlnumerics}), seen[-1])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -64,6 +65,7 @@ class TorchGuard(Guard):
             stack.callback(self._interpreter.remove)
             self._interpreter.install()
             if self._fills is not None:
+                stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", lambda *args: self._resize(*args)))
                 stack.enter_context(_Mode(self))
             yield
 
@@ -86,6 +88,32 @@ class TorchGuard(Guard):
 
     def saw(self, array: Any) -> bool:
         return not _has_memory(array) or array.untyped_storage() in self._seen
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """One of torch's own operators. A tensor that it must enlarge leaves its fences, as it would leave its place."""
+        if not getattr(getattr(func, "_schema", None), "is_mutable", False):
+            return func(*args, **kwargs)
+        views = [(x, x.storage_offset(), x.shape, x.stride()) for x in _flat(args, kwargs) if _has_memory(x)]
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "not resizable" not in str(error):
+                raise
+        for tensor, *view in views:
+            if self._release(storage := tensor.untyped_storage()):
+                torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, *view)  # the attempt may have reshaped it
+        return func(*args, **kwargs)
+
+    def _release(self, storage: Any) -> bool:
+        if storage.data_ptr() not in self._live:
+            return False
+        storage._swap_data_ptr_(storage.clone())
+        return True
+
+    def _resize(self, storage: torch.UntypedStorage, size: int) -> Any:
+        with _disable_current_modes():
+            self._release(storage)
+        return torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
 
     def note(self, name: str, result: Any, arguments: Sequence[Any]) -> None:
         """Take the result of one of torch's own operators."""
@@ -116,7 +144,7 @@ class TorchGuard(Guard):
         whole[:length] = whole[-length:] = fill
         whole[length:-length] = _bytes(storage)
         with convenience("put fences around tensors"):
-            # The storage keeps its identity, so the tensor has no offset, its views follow, and it can be resized.
+            # The storage keeps its identity, so the tensor has no offset, and its views follow.
             storage._swap_data_ptr_(whole.untyped_storage()[length : length + size])  # type: ignore[attr-defined]
             self._live[storage.data_ptr()] = _Fenced(name, whole, length, fill)
             weakref.finalize(storage, self._dead.append, storage.data_ptr()).atexit = False
@@ -144,7 +172,7 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace in ("aten", "prims", "profiler", "higher_order"):
-            result = func(*args, **kwargs)
+            result = self._guard.run(func, args, kwargs)
             # Attention has this tag even without dropout.
             if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in func.__name__:
                 self._guard.saw_draws = True
