@@ -29,13 +29,14 @@ class Plan:
     skipped: dict[str, str]  # what is left out, and why
     apart: Callable[[], Plan]  # the plan with an array that is passed twice as two
 
-    @property
-    def is_random(self) -> bool:
-        """Whether the function draws from a global generator, or is given a generator or a key."""
-        given = [leaf for _, leaf in named_leaves(self.program.args, self.program.kwargs)]
-        given += [slot.value for place in self.program.places if place.module for slot in place.module.slots.values()]
-        frameworks = map(_backends.autodiff, _backends.loaded())
-        return bool(self.first.drew) or any(autodiff.is_generator(x) for autodiff in frameworks for x in given)
+
+def is_random(program: Program, called: Call) -> bool:
+    """Whether the function draws from a global generator, or is given a generator or a key."""
+    given = [leaf for _, leaf in named_leaves(program.args, program.kwargs)]
+    given += [slot.value for place in program.places if place.module for slot in place.module.slots.values()]
+    return bool(called.drew) or any(
+        _backends.autodiff(name).is_generator(x) for name in _backends.loaded() for x in given
+    )
 
 
 def make_plan(request: Request, framework: str | None = None, **options: Any) -> Plan:

@@ -92,7 +92,7 @@ def test_numpy_arguments_are_tried_as_given_and_then_in_jax():
         return x
 
     x = np.arange(1, 4, dtype="f")
-    assert check_vjp(on_the_host, lambda x: (on_the_host(x), lambda g: (on_the_host(g),)), x)
+    assert check_vjp(on_the_host, lambda x: (on_the_host(x), lambda g: (on_the_host(g.copy()),)), x)
     assert check_grads(lambda x: x.at[0].set(0) ** 2, x) and x[0] == 1
     with pytest.raises(AttributeError, match=r"numpy\.ndarray"):
         check_grads(lambda x: x.missing, x)

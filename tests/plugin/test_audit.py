@@ -114,7 +114,9 @@ def test_conftest_helpers_count_and_libraries_do_not(audit, pytester):
     """
     result, sites = audit(source, fresh=True)  # where NumPy is first imported after the audit has begun
     result.assert_outcomes(passed=1)
-    assert [(site["file"], site["calls"], site["finding"]) for site in sites] == [("conftest.py", 1000, "vacuous")]
+    assert [(site["line"], site["via"], site["calls"], site["finding"]) for site in sites] == [
+        (5, "conftest.py:8", 1000, "vacuous")
+    ]
 
 
 def test_nothing_changes_for_the_suite(audit):

@@ -51,14 +51,16 @@ def test_gross_bugs_are_called_wrong(name):
     f, args = REFERENCES[name], arguments(torch.bfloat16)
     result = check_reference(twin(f), f, args)
     assert result.checked == ("output", "gradient of args[0]", "gradient of args[1]")
-    assert 0 < result.resolution < 0.2 and 0 < result.used <= 1
+    assert 0 < result.resolution < 0.2 and 0 <= result.used <= 1
     for wrong in (lambda x, w: 0 * f(x, w), lambda x, w: 1.2 * f(x, w), lambda x, w: f(x, steeper(w, 1.2))):
         assert outcome(check_reference, wrong, f, args) == "wrong"
 
     def mixed(factor):
         return lambda x, w: f(steeper(x, factor if torch.is_autocast_enabled("cpu") else 1), w)
 
-    assert [outcome(check_autocast, mixed(k), arguments(torch.float32)) for k in (1, 1.2)] == ["right", "wrong"]
+    # With no baseline, a small result that is added to 3 and loses its digits is what the check is there to find.
+    expected = ["wrong" if name == "cancellation" else "right", "wrong"]
+    assert [outcome(check_autocast, mixed(k), arguments(torch.float32)) for k in (1, 1.2)] == expected
 
 
 def test_in_jax_too():

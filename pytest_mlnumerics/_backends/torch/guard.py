@@ -65,7 +65,9 @@ class TorchGuard(Guard):
             stack.callback(self._interpreter.remove)
             self._interpreter.install()
             if self._fills is not None:
-                stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", lambda *args: self._resize(*args)))
+                stack.enter_context(
+                    mock.patch.object(torch.UntypedStorage, "resize_", lambda *args: self._resize(*args))
+                )
                 stack.enter_context(_Mode(self))
             yield
 
@@ -101,7 +103,9 @@ class TorchGuard(Guard):
                 raise
         for tensor, *view in views:
             if self._release(storage := tensor.untyped_storage()):
-                torch.ops.aten.set_.source_Storage_storage_offset(tensor, storage, *view)  # the attempt may have reshaped it
+                torch.ops.aten.set_.source_Storage_storage_offset(
+                    tensor, storage, *view
+                )  # the attempt may have reshaped it
         return func(*args, **kwargs)
 
     def _release(self, storage: Any) -> bool:

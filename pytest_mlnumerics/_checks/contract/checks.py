@@ -13,7 +13,7 @@ from ... import _backends
 from ..._core.arguments import check_name, checked_flag
 from ..._execution.checking import checking, counted
 from ..._execution.leaves import Selectors, selected
-from ..._execution.plan import Plan, described, make_plan
+from ..._execution.plan import Plan, described, is_random, make_plan
 from ..._execution.prepare import Request
 from ..._numerics.nearby import cotangent
 from .agreement import Broken, Contract
@@ -68,7 +68,7 @@ def check_contract(
         unasked |= {} if far else {"offsets": "large_offsets is off"}
         unasked |= dict.fromkeys(left_out, "it is in skip")
         skipped = {**plan.skipped, **skipped, **_inapplicable(case, outcome)}
-        contract = Contract(case, outcome.results, exact, plan.is_random or outcome.drew, left_out)
+        contract = Contract(case, outcome.results, exact, is_random(plan.program, plan.first) or outcome.drew, left_out)
         steps: list[tuple[str, Callable[[Contract], None]]] = [
             ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
             ("initialised", check_initialised),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT64, DType
+from ..._core.dtypes import FLOAT32, FLOAT64, DType
 from ..._execution.connection import require_connection
 from ..._execution.leaves import Leaf
 from ..._execution.plan import described, widest
@@ -74,7 +74,9 @@ class GradientCheck:
             level = self._next(level) if order < self.order else []
         names = tuple(program.inputs[index].name for index in program.checked)
         dtype = max(self.precisions, key=lambda dtype: dtype.eps)
-        return GradResult(names, self.order, tuple(self.chains), dtype.name, max(self.resolution, dtype.eps))
+        # A formula's constants need be no more exact than float32, unless the caller works in float64.
+        floor = max(dtype.eps, 8 * min(own.coarsest.eps, FLOAT32.eps))
+        return GradResult(names, self.order, tuple(self.chains), dtype.name, max(self.resolution, floor))
 
     def _check_first_order(self, own: Point, first: Call, runs: Mapping[str, Backward]) -> None:
         __tracebackhide__ = True

@@ -145,5 +145,7 @@ def _in_turn(layers: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _shown(name: str) -> str:
-    name = re.sub(r"output\['(output.*)'\]", r"\1", name).replace("args[0].", "parameter ")
+    name = (
+        re.sub(r"output\['(output.*)'\]", r"\1", name).replace("of args[0].", "of parameter ").replace("args[0].", "")
+    )
     return re.sub(r"\bargs\[(\d+)\]", lambda found: f"args[{int(found[1]) - 1}]", name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._core.dtypes import DType, finite_size, widen
 from ..._execution.leaves import Leaf
-from ..._execution.plan import described, widest
+from ..._execution.plan import described, is_random, widest
 from ..._execution.program import Program
 from ..._execution.runs import Backward, Call
 from ..._judging.variants import Variant
@@ -52,7 +52,7 @@ def run_reference(
         called = own if precision is None else truth.call()
         if isinstance(called, Exception):
             raise called
-        if isinstance(own, Call) and own.drew and _differ_grossly(own, called):
+        if isinstance(own, Call) and is_random(program, own) and _differ_grossly(own, called):
             raise ValueError("its random draws depend on the dtype")
         base = called if isinstance(own, Exception) else own
         called = replace(called, tree=None)  # its arrays are copied, and its graph takes much memory
