@@ -125,9 +125,11 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
         elif (doubted := ~agrees | (best == math.inf)).any():
             # After cancellation a function moves in stairs, and fine steps see only one tread. A clean coarse
             # slope then wins if the stairs are of float32 size. If they may be larger, either can be right.
-            restart = doubted & (spread < signal / 10) & (noise <= FLOAT32.eps * hidden)
+            # A tread is short. A slope that held for longer is the true one, and a periodic function only aliases.
+            height = np.maximum(noise, apart * chosen / 4)
+            restart = doubted & (spread < signal / 10) & (height <= FLOAT32.eps * hidden)
             stairs = np.where(value == 0, _HALF_EPS, rounding.eps) * hidden
-            either = doubted & ~restart & (noise <= stairs) & (spread < signal * np.where(value == 0, 1, 0.25))
+            either = doubted & ~restart & (height <= stairs) & (spread < signal * np.where(value == 0, 1, 0.25))
             error = np.where(either, np.maximum(error, apart + spread), error)
             climbing = (climbing | restart) & ~either
             take |= restart

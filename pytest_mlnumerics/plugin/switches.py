@@ -32,7 +32,7 @@ class Switches:
     def requirements(self) -> list[Requirement]:
         # Without the device torch only warns, and runs the test in float32.
         found = [requirement("amp", (self.autocast, device)) for device in self._autocast_devices()]
-        return found + [requirement("jax")] * (self.x64 is not None)
+        return found if self.x64 is None else [*found, requirement("jax")]
 
     def global_switches(self) -> list[AbstractContextManager[Any]]:
         found = [] if self.x64 is None else [_backends.runtime("jax").x64(self.x64)]

@@ -92,7 +92,7 @@ class TorchGuard(Guard):
         return not _has_memory(array) or array.untyped_storage() in self._seen
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """One of torch's own operators. A tensor that it must enlarge leaves its fences, as it would leave its place."""
+        """One of torch's own operators. A tensor that it must enlarge moves anyway, and so leaves its fences."""
         if not getattr(getattr(func, "_schema", None), "is_mutable", False):
             return func(*args, **kwargs)
         views = [(x, x.storage_offset(), x.shape, x.stride()) for x in _flat(args, kwargs) if _has_memory(x)]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -18,7 +18,7 @@ class TorchModule(Module):
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._root: Any = value.__self__ if inspect.ismethod(value) else value
+        self._root = cast(torch.nn.Module, value.__self__ if inspect.ismethod(value) else value)
         slots: dict[str, Slot] = {}
         # A tied tensor has one name and several places.
         names: dict[int, str] = {}

@@ -101,7 +101,7 @@ def _forward_of(node: Any) -> tuple[str | None, Any]:
     """The operator that an autograd node differentiates, and the values that it was given or, failing that, gave."""
     if node is None:
         return None, None
-    name = re.sub(r"(?<!^)(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])).lower()
     for saved in ("_saved_self", "_saved_result") if name == "sqrt" else ("_saved_self",):
         with contextlib.suppress(AttributeError, RuntimeError):
             return name, ARRAYS.to_numpy(getattr(node, saved))

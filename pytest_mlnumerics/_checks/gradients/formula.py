@@ -198,8 +198,13 @@ class _Examination:
                 part = np.where(np.isin(np.arange(along.size), first), along, 0)
                 elements = second if np.isfinite(rule.answer(part)).all() else first
             position = int(elements[0])
-        search.confirm(rule, position, self.signs)
         where = f"{element_name(rule.leaf, position)} = {self.values[position]:.9g}"
+        masked = np.isinf(self.point.base)
+        # An infinite output has a weight of zero, which times an infinite slope is NaN.
+        if rule.mode == "rev" and masked.any() and math.isinf(rule.answer(self.signs + masked)[position]):
+            claimed = math.inf
+        else:
+            search.confirm(rule, position, self.signs)
         if math.isinf(claimed):
             raise CannotTell(f"the derivative is infinite at {where}; move the argument off the edge of the domain")
         raise WrongDerivative(
