@@ -15,7 +15,6 @@ from .. import _backends
 from .._backends import argument_trees, output_trees, owner
 from .._backends.protocols import Arrays, Autodiff, Module, Randomness
 from .._core.dtypes import FLOAT64, Array, DType
-from .._core.layouts import FarLayout
 from .._core.trees import render
 from .checking import count_call
 from .leaves import Leaf
@@ -142,7 +141,7 @@ class Program:
         by_key = dict(zip(self.keys, arrays, strict=True))
         passed = {place.key for place in self.places}
         for key, leaf in zip(self.keys, self.inputs, strict=False):
-            if key in passed and (writable or leaf.original is None) and not isinstance(leaf.layout, FarLayout):
+            if key in passed and (writable or leaf.original is None):
                 by_key[key] = self.autodiff.writable(by_key[key])
         readers: dict[str, Callable[[], Mapping[str, Any]]] = {}
 

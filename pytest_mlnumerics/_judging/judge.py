@@ -103,11 +103,10 @@ def _measure(
     def judged(name: str, samples: int, limits: Limits = limits) -> Finding:
         return _by_samples(findings[name], watched[name], samples, limits, standard, size)
 
-    sample_truth(experiment, watched)
-    samples = 0
+    large, samples = [name for name in watched if findings[name].actual.data.size > _FIRST_LOOK], 0
     for samples in sample_errors(experiment, watched):
-        large = (name for name in watched if samples == _FEW and findings[name].actual.data.size > _FIRST_LOOK)
-        if steady := [name for name in large if watched[name].elements.are_steady]:
+        if samples == _FEW and (steady := [name for name in large if watched[name].elements.are_steady]):
+            sample_truth(experiment, watched, briefly=True)
             # An error that is the same in each sample, and wrong by a wide margin, needs no more of them.
             lenient = limits._replace(factor=_MARGIN * limits.factor)
             if plain := [name for name in steady if judged(name, 2 * PAIRS, lenient).status == WRONG]:
@@ -115,6 +114,7 @@ def _measure(
     if samples < _FEW:
         remark = "Rounding could not be measured: the functions raise at arguments a few eps away."
         return {name: replace(findings[name], remark=remark) for name in watched}
+    sample_truth(experiment, watched)
     found = {name: judged(name, samples) for name in watched}
     failing = {name: leaf for name, leaf in watched.items() if found[name].status != OK}
     if failing:

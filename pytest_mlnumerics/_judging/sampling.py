@@ -68,10 +68,10 @@ class Watched:
 _Picked: TypeAlias = dict[str, tuple[Array, Array]]
 
 
-def sample_truth(experiment: Experiment, watched: Mapping[str, Watched]) -> None:
-    """How large each element's terms are, and how noisy it is in the truth's own precision."""
+def sample_truth(experiment: Experiment, watched: Mapping[str, Watched], *, briefly: bool = False) -> None:
+    """How large each element's terms are, and how noisy it is in the truth's own precision. `briefly` takes half."""
     rng = np.random.default_rng(0)
-    for weight, values in nearby.shrunk(experiment.inputs, rng):
+    for weight, values in nearby.shrunk(experiment.inputs, rng, 2 if briefly else 1):
         with contextlib.suppress(Exception):  # these inputs may be outside the function's domain
             for name, (elements, probes) in _picked(experiment.truth, values, watched).items():
                 watched[name].elements.add_terms(weight * elements)
@@ -81,7 +81,7 @@ def sample_truth(experiment: Experiment, watched: Mapping[str, Watched]) -> None
         ratio = max(x.eps for x in experiment.inputs) / experiment.wide.eps / 2
         nearest = nearby.within_ulps(experiment.inputs, experiment.wide, rng)
         centre = _picked(experiment.truth, next(nearest), watched)
-        for values in nearest:
+        for values in itertools.islice(nearest, nearby.PAIRS // 2 - 1 if briefly else None):
             for name, found in _picked(experiment.truth, values, watched).items():
                 for part, keeper in enumerate(watched[name].keepers):
                     keeper.add_wide_noise((found[part] - centre[name][part]) * ratio)

@@ -10,7 +10,20 @@ from .._backends.watching import Operation
 from .._core.dtypes import Array, largest_finite, widen
 
 _SIGNS = {"mul": "*", "div": "/", "add": "+", "sub": "-", "pow": "**", "integer_pow": "**", "add_any": "+"}
-_POLES = ("log", "log2", "log10", "log1p", "rsqrt", "reciprocal", "atanh", "erfinv", "erf_inv", "logit", "lgamma", "digamma")
+_POLES = (
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "rsqrt",
+    "reciprocal",
+    "atanh",
+    "erfinv",
+    "erf_inv",
+    "logit",
+    "lgamma",
+    "digamma",
+)
 _CASTS = ("to_copy", "convert_element_type", "copy")
 
 

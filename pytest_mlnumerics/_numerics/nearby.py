@@ -97,7 +97,7 @@ def across(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[list[A
             yield moved
 
 
-def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[float, list[Array]]]:
+def shrunk(inputs: Sequence[Input], rng: np.random.Generator, every: int = 1) -> Iterator[tuple[float, list[Array]]]:
     """A weight, and inputs at which nothing saturates or cancels as it does at `inputs`.
 
     The weight tempers a norm's gradient, which grows as its argument shrinks.
@@ -105,7 +105,9 @@ def shrunk(inputs: Sequence[Input], rng: np.random.Generator) -> Iterator[tuple[
     arguments = [index for index, x in enumerate(inputs) if not x.is_seed]
     # One input may saturate the function while another multiplies what is left, as the keys and values of attention do.
     spared = arguments[-_SPARED:] if len(arguments) > 1 else []
-    for shrink, kept in (*((shrink, None) for shrink in SHRINKS), *((SHRINKS[-2], index) for index in spared)):
+    for shrink, kept in (*((shrink, None) for shrink in SHRINKS), *((SHRINKS[-2], index) for index in spared))[
+        every - 1 :: every
+    ]:
         scales = [1.0 if index == kept else shrink for index in range(len(inputs))]
         factors = (
             random_factors(rng, x.values.real) if x.is_seed else scale * (0.6 + 0.4 * _uniform(rng, x))
@@ -120,7 +122,7 @@ def _moved(x: Input, reach: float, rng: np.random.Generator) -> Array:
     factors *= 2 * reach
     factors += 1 - reach
     moved = np.asarray(values * factors)
-    if values.dtype.kind != "c" and not x.is_seed and values.size:
+    if values.dtype.kind != "c" and not x.is_seed and values.size and abs(reach) > FLOAT64.eps:
         # A probability or a cosine stays one, and a finite fill stays finite.
         sizes, new_sizes = np.abs(values), np.abs(moved)
         for limit in (1, x.dtype.largest) if not new_sizes.max() < x.dtype.largest else (1,):

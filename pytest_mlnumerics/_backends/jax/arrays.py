@@ -115,7 +115,7 @@ def _device_code(device: str) -> str:
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return not isinstance(array.dtype, np.dtype) and bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _has_data(array: Any) -> bool:

@@ -14,7 +14,6 @@ import torch
 from torch.autograd import forward_ad
 
 from ..protocols import Autodiff, Flat, Module, Pullback, Randomness
-from .arrays import ARRAYS
 from .modules import TorchModule
 
 # How torch says that a rule is missing. A rule that is broken says other things, which may well mention "jvp".
@@ -26,6 +25,23 @@ _NO_RULE = re.compile(
     r"|no autograd formula was registered|jvp is not implemented|formula.* not implemented",
     re.IGNORECASE | re.DOTALL,
 )
+
+
+class _Handover(torch.autograd.Function):
+    """The same memory as a tensor that is no leaf, since autograd forbids writing to a leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, array: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return array.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
+        return tangents[0]
 
 
 class TorchAutodiff(Autodiff):
@@ -71,15 +87,8 @@ class TorchAutodiff(Autodiff):
         return array.requires_grad_()
 
     def writable(self, array: torch.Tensor) -> torch.Tensor:
-        # autograd forbids writing to a leaf, so hand over a copy that lies in memory the same way.
-        if not array.requires_grad:
-            return array
-        layout = ARRAYS.layout(array)
-        if layout is None:
-            return array.clone()
-        if _overlaps(array):
-            return array
-        return array.new_full((layout.span,), 7).as_strided(*layout).copy_(array)
+        handover: Any = _Handover
+        return handover.apply(array) if array.requires_grad else array
 
     def asks_for_gradient(self, array: torch.Tensor) -> bool:
         return array.requires_grad

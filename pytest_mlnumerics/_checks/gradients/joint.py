@@ -92,14 +92,14 @@ class _JointCheck:
         boosts = {i: 2.0 ** round(math.log2(min(max(k, FLOAT32.eps), _LONGEST / step))) for i, k in boosts.items()}
         shares = {index: boosts[index] * self.strength(index) for index in group}
         worst = 0.0
-        for along in self._directions(boosts):
+        for number, along in enumerate(self._directions(boosts)):
             reading = self._read(along, step)
             tolerance = _SIGMAS * reading.noise
             if not tolerance <= _BLUNT * max(*shares.values(), _FAINT * strongest * _LONGEST / step):
                 return None
             # A constant in a formula need be no more exact than float32, unless the caller works in float64.
             constants = 2 * min(self._point.coarsest.eps, FLOAT32.eps)
-            miss = max(miss - constants * size for miss, size in self._misses(along, reading))
+            miss = max(miss - constants * size for miss, size in self._misses(along, reading, is_first=not number))
             if not miss <= tolerance:
                 return {} if tolerance <= _SHARP * target or miss > 16 * tolerance else None
             worst = max(worst, tolerance)
@@ -149,13 +149,16 @@ class _JointCheck:
         fine, coarse = near + (near - middle) / 3, middle + (middle - far) / 3
         return _Reading(fine, norm(fine - coarse) + FLOAT64.eps * self._size / step)
 
-    def _misses(self, along: Mapping[int, Array], reading: _Reading) -> Iterator[tuple[float, float]]:
+    def _misses(
+        self, along: Mapping[int, Array], reading: _Reading, *, is_first: bool
+    ) -> Iterator[tuple[float, float]]:
         """For each mode, how far the rule is from the differences, and the size of what it adds up."""
         if self._gradients:
             terms = [self._gradients[index] * vector for index, vector in along.items()]
             claimed = sum(float(term.sum()) for term in terms)
             yield abs(claimed - reading.slopes.sum()), math.hypot(*map(norm, terms)) + abs(claimed)
-        if "fwd" in self._modes:
+        # Forward mode answers for each stretch, so where there are many, one direction leaves luck no room.
+        if "fwd" in self._modes and (is_first or self._starts.size < _STRETCHES or not self._gradients):
             # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
             scale = 2.0 ** math.frexp(max(float(np.abs(vector).max()) for vector in along.values()))[1]
             slopes = self._point.push({index: vector / scale for index, vector in along.items()}) * scale
