@@ -74,8 +74,9 @@ class Probe:
 
     def gain(self, tolerance: float, limits: Limits) -> Gain:
         """The least-squares factor of the truth in the errors. Noise averages out of it, and a bug does not."""
-        # An element that is noisy for the reference too, as at a jump or where terms cancel, counts for less.
+        # An element that is noisy for the reference too, as at a jump or in a saturated tail, counts for less.
         noise = np.sqrt((self._scaled[2] ** 2).mean(axis=0)) if limits.has_baseline else self._wide_noise / self._scale
+        noise = noise + limits.steady(np.maximum(self._terms - ROUNDINGS * np.abs(self.truth), 0)) / self._scale
         discount = 1 + noise / (ROUNDINGS * limits.dtype.eps)
         (truths, own, baseline), scale = self._scaled / discount, self._scale * discount
         point, terms = self.truth / scale, self._terms / scale
