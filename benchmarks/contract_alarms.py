@@ -32,7 +32,7 @@ EXPECTED = {
         "resize_",
         "resize_as_",
     ),
-    "layouts": ("as_strided", "as_strided_copy", "as_strided_scatter"),
+    "layouts": ("resize_", "as_strided", "as_strided_copy", "as_strided_scatter"),
 }
 
 
