@@ -16,7 +16,8 @@ from .._core.tolerances import Tolerance, default_rtol
 from .._execution.leaves import Leaf
 from .._numerics.budget import COARSEST, Limits, deviations
 from .._numerics.nearby import PAIRS
-from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_jumps, sample_truth
+from .._numerics.probe import Probe
+from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_jumps, sample_truth, unsaturated
 
 OK, WRONG, BIASED_BASELINE, TOO_NOISY, UNDEFINED = "ok", "wrong", "biased baseline", "too noisy", "undefined"
 _FIRST_LOOK = 1 << 16  # of a leaf's misses, where it is likely to be wrong and the worst will show that
@@ -24,6 +25,7 @@ _LIKELY_WRONG = 0.5  # the share of a leaf's elements that miss, past which roun
 _PROBES = 4096  # elements, whose gain has a 64th of the noise of one
 _FEW = 4  # samples: a near pair and a far one. With fewer, a spread says nothing
 _MARGIN = 2  # by which a spread from that few may be too small
+_AFTER_A_NAN = 8  # leaves that are still measured for the report, when the check has failed already
 _NONE = np.zeros(0, np.int64)
 
 
@@ -54,6 +56,9 @@ class Finding:
     explained: Array = field(default_factory=lambda: np.zeros(0))  # what rounding adds to it there
     remark: str = ""
     is_finite: bool = True
+    gain: float = 0.0  # the relative error of the leaf as a whole
+    is_powerless: bool = False  # whether it passes only as the small rest of terms that cancel
+    at_jumps: int = 0  # the elements that pass only because the truth jumps there
 
     def extra(self) -> Array | None:
         """`explained`, for every element."""
@@ -68,6 +73,23 @@ def judge(
     ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
 ) -> dict[str, Finding]:
     """With no `experiment` the tolerance is the whole budget."""
+    findings = _at_the_point(ours, truth, standard, experiment)
+    powerless = {name: truth[name] for name, found in findings.items() if found.is_powerless}
+    if experiment is None or not powerless or any(found.status == WRONG for found in findings.values()):
+        return findings
+    # A lost or scaled result that saturation hides here shows at smaller arguments.
+    for moved, ours_there, truth_there in unsaturated(experiment, powerless):
+        for name, there in _at_the_point(ours_there, truth_there, standard, moved).items():
+            if there.status == WRONG and there.is_finite:
+                is_same = there.gain * findings[name].gain > 0
+                remark = f"It is saturated at these arguments, and wrong at smaller ones. {there.remark}".strip()
+                findings[name] = replace(findings[name], status=WRONG if is_same else TOO_NOISY, remark=remark)
+    return findings
+
+
+def _at_the_point(
+    ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
+) -> dict[str, Finding]:
     findings = {name: _by_tolerance(ours[name], leaf, standard) for name, leaf in truth.items()}
     doubtful = [
         name
@@ -77,7 +99,7 @@ def judge(
     if experiment is None or not doubtful:
         return findings
     if not all(found.is_finite for found in findings.values()):
-        doubtful = doubtful[:8]  # the check has failed already
+        doubtful = doubtful[:_AFTER_A_NAN]
     leaves = [*truth.values(), *(Leaf("", x.values, x.dtype) for x in experiment.inputs)]
     size = max(largest_magnitude(_view(leaf.values, leaf)) for leaf in leaves)
     measured: dict[str, Finding] = {}
@@ -182,11 +204,9 @@ def _probes(found: Finding) -> Array:
     """The largest live element of each stretch, so that a sparse leaf is probed where it has values."""
     sizes = finite_size(HOST.computable(found.expected.data)).reshape(-1)
     sizes[sizes > largest_magnitude(found.expected)] = 0
-    length = -(-sizes.size // _PROBES)
-    whole = sizes.size // max(length, 1)
-    positions = (
-        sizes[: whole * length].reshape(whole, length).argmax(axis=1) + length * np.arange(whole) if whole else _NONE
-    )
+    length = max(-(-sizes.size // _PROBES), 1)
+    stretches = np.pad(sizes, (0, -sizes.size % length)).reshape(-1, length)
+    positions = stretches.argmax(axis=1) + length * np.arange(len(stretches))
     live: Array = positions[sizes[positions] > 0]
     # Where the truth is all zeros, the probes are there to tell whether it is so at any input.
     return live if live.size else positions[np.isfinite(found.expected.data.reshape(-1)[positions])]
@@ -198,35 +218,42 @@ def _by_samples(
     probe, count = watched.probe, found.actual.data.size
     limits = probe.limits(limits, size)
     error, tolerance = _errors(found, watched.positions)
-    explained, with_bias = watched.bounds(tolerance, deviations(count, samples), limits)
-    excused = standard.outliers(count)
-    used = float((error / (tolerance + explained)).max(initial=0)) if error.size else found.used
-    status, remark, resolution = OK, "", 0.0
-    if np.count_nonzero(error > tolerance + explained) > excused:
-        is_shared = np.count_nonzero(error > tolerance + with_bias) <= excused
-        status = BIASED_BASELINE if is_shared else WRONG
+    bounds = watched.bounds(tolerance, deviations(count, samples), limits)
+    excused, is_over = standard.outliers(count), error > tolerance + bounds.explained
+    used = float((error / (tolerance + bounds.explained)).max(initial=0)) if error.size else found.used
+    judged = replace(found, status=OK, used=used, resolution=0.0, missed=watched.positions, explained=bounds.explained)
+    judged = replace(judged, at_jumps=np.count_nonzero(bounds.at_jump))
+    outliers = watched.positions[is_over]
+    if outliers.size > excused:
+        is_shared = np.count_nonzero(error > tolerance + bounds.with_bias) <= excused
+        judged = replace(judged, status=BIASED_BASELINE if is_shared else WRONG)
+    elif outliers.size:
+        probe = probe.keeping(np.repeat(~np.isin(watched.probes, outliers), watched.parts))
     if not limits.dust and probe.truth.any():
-        gain = probe.gain(found.resolution, limits)
-        used, resolution = max(used, abs(gain.error) / gain.limit if gain.error else 0.0), gain.limit
-        if abs(gain.error) > gain.limit and not excused:
-            status = BIASED_BASELINE if gain.is_shared and status != WRONG else WRONG
-            remark = f"As a whole it is {1 + gain.error:.4g} times the truth, where rounding explains {gain.limit:.2g}."
-        elif gain.limit > COARSEST and gain.measured > found.resolution and status == OK:
-            status, resolution = (OK, 0.0) if probe.is_cancelled(limits) else (TOO_NOISY, resolution)
-            remark = f"Its rounding would hide an error of {gain.limit:.0%}."
-        if standard.unbiased and status == OK and (bias := probe.bias(found.actual.dtype)):
-            status = WRONG
-            remark = (
-                f"Its errors are biased: their mean is {bias[0]:.2g} of the truth, and chance explains {bias[1]:.2g}."
-            )
-    if status == BIASED_BASELINE and not found.actual.data.any():  # no baseline excuses the loss of everything
-        status = WRONG
-    return replace(
-        found,
-        status=status,
-        used=used,
-        resolution=resolution,
-        missed=watched.positions,
-        explained=explained,
-        remark=remark,
-    )
+        judged = _as_a_whole(judged, probe, found.resolution, limits)
+        if standard.unbiased and judged.status == OK and (bias := probe.bias(found.actual.dtype)):
+            remark = "Its errors are biased: their mean is {:.2g} of the truth, and chance explains {:.2g}."
+            judged = replace(judged, status=WRONG, remark=remark.format(*bias))
+    if judged.status == BIASED_BASELINE and not found.actual.data.any():  # no baseline excuses the loss of everything
+        return replace(judged, status=WRONG)
+    return judged
+
+
+def _as_a_whole(found: Finding, probe: Probe, tolerance: float, limits: Limits) -> Finding:
+    gain = probe.gain(tolerance, limits)
+    used = max(found.used, abs(gain.error) / gain.limit if gain.error else 0.0)
+    found = replace(found, used=used, resolution=gain.limit, gain=gain.error)
+    factor = f"As a whole it is {1 + gain.error:.4g} times the truth"
+    if abs(gain.error) > gain.limit:
+        status = BIASED_BASELINE if gain.is_shared and found.status != WRONG else WRONG
+        return replace(found, status=status, remark=f"{factor}, where rounding explains {gain.limit:.2g}.")
+    if gain.limit <= COARSEST or gain.measured <= tolerance or found.status != OK:
+        return found
+    remark = f"Its rounding would hide an error of {gain.limit:.0%}."
+    if not probe.is_cancelled(limits):
+        return replace(found, status=TOO_NOISY, remark=remark)
+    if limits.has_baseline and gain.is_ours_alone and abs(gain.error) > COARSEST / 2:
+        # A right method may lose it, as `1 - y * y` does, but so does a wrong one, and the baseline does not.
+        remark = f"{factor}. It is saturated, so that may be rounding, but the baseline has no such error."
+        return replace(found, status=TOO_NOISY, remark=remark, resolution=0.0, is_powerless=True)
+    return replace(found, remark=remark, resolution=0.0, is_powerless=True)

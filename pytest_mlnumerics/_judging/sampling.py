@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, widen
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, largest_finite, widen
 from .._execution.leaves import Leaf
 from .._numerics import nearby
 from .._numerics.budget import Bounds, Elements, Limits
@@ -131,6 +131,29 @@ def sample_absorbed(experiment: Experiment, watched: Mapping[str, Watched]) -> N
                     for part, keeper in enumerate(leaf.keepers):
                         noise = (up[name][part] + down[name][part] - 2 * centre[name][part]) / _SECOND_DIFFERENCE
                         keeper.add_absorbed_noise(noise * (eps / inside.eps))
+
+
+def unsaturated(
+    experiment: Experiment, truth: Mapping[str, Leaf]
+) -> Iterator[tuple[Experiment, Mapping[str, Leaf], dict[str, Leaf]]]:
+    """Shrunk inputs, our results there, and the true ones of the leaves in `truth` that are largest there."""
+
+    def points() -> Iterator[tuple[int, tuple[float, list[Array]]]]:
+        return enumerate(nearby.shrunk(experiment.inputs, np.random.default_rng(0)))
+
+    best = {name: (largest_finite(widen(leaf.values)), -1) for name, leaf in truth.items()}
+    for number, (weight, values) in points():
+        with contextlib.suppress(Exception):  # these inputs may be outside the function's domain
+            results = experiment.truth(values)
+            best = {n: max(best[n], (weight * largest_finite(widen(results[n].values)), number)) for n in best}
+    for number, (_, values) in points():
+        if names := [name for name in best if best[name][1] == number]:
+            try:
+                ours, results = experiment.ours(values), experiment.truth(values)
+            except Exception:  # or outside ours alone
+                continue
+            inputs = [x._replace(values=new) for x, new in zip(experiment.inputs, values, strict=True)]
+            yield replace(experiment, inputs=inputs), ours, {name: results[name] for name in names}
 
 
 def _picked(runner: Runner, values: Sequence[Array], watched: Mapping[str, Watched]) -> _Picked:

@@ -95,6 +95,7 @@ class Bounds(NamedTuple):
 
     explained: Array
     with_bias: Array  # if all of the baseline's systematic error were rounding too
+    at_jump: Array  # whether an error is gross, where a few eps of the inputs move the truth by more than rounding
 
 
 class Elements:
@@ -168,13 +169,15 @@ class Elements:
         explained = scatter + limits.factor * (steady + 2 * np.minimum(bias, np.maximum(ceiling, 2 * baseline.spread)))
 
         # An error that the samples do not have, where the truth jumps, is this element's bad luck alone.
-        luck = limits.factor * np.maximum(z * self._moves.rms / 2 * (self._moves.rms > ceiling), ROUNDINGS * inherent)
+        jumps = self._moves.rms > ceiling
+        luck = limits.factor * np.maximum(z * self._moves.rms / 2 * jumps, ROUNDINGS * inherent)
         explained = np.where(own.rms <= tolerance + explained, np.maximum(explained, luck), explained)
         explained = np.maximum(explained, self._at_jump * limits.factor * 2 * np.abs(self._error))
         if limits.dust:
             is_noise = np.abs(own.mean) <= (2 if self._flips else 0.5) * own.spread  # of either sign, or rare
             explained = np.maximum(explained, np.maximum(2 * size, is_noise * limits.factor * limits.dust / unit))
-        return Bounds(explained * unit, (explained + 2 * limits.factor * bias) * unit)
+        at_jump = (jumps | self._at_jump) & (np.abs(self._error) > COARSEST * terms) & (not limits.dust)
+        return Bounds(explained * unit, (explained + 2 * limits.factor * bias) * unit, at_jump)
 
     def _in_units(self, values: Array) -> Array:
         return np.minimum(finite_size(values) / self._unit, _HUGE).astype(np.float32)

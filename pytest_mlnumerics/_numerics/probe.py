@@ -24,6 +24,7 @@ class Gain(NamedTuple):
     limit: float
     measured: float  # the part of `limit` that is not the tolerance
     is_shared: bool  # by the baseline
+    is_ours_alone: bool  # whether it stands clear of the samples' scatter, and of the baseline's gains
 
 
 class Probe:
@@ -51,6 +52,13 @@ class Probe:
 
     def add_absorbed_noise(self, noise: Array) -> None:
         np.maximum(self._wide_noise, np.where(np.abs(noise) <= self._terms, np.abs(noise), 0), out=self._wide_noise)
+
+    def keeping(self, kept: Array) -> Probe:
+        """With the elements of a mask alone."""
+        probe = Probe(self.truth[kept], self._error[kept])
+        probe._samples = [(truth[kept], own[kept], baseline[kept]) for truth, own, baseline in self._samples]
+        probe._near, probe._terms, probe._wide_noise = self._near, self._terms[kept], self._wide_noise[kept]
+        return probe
 
     def limits(self, limits: Limits, size: float) -> Limits:
         """`limits` with what the probes tell. `size` is that of the largest result or argument."""
@@ -107,7 +115,8 @@ class Probe:
         measured = float(limits.factor * (_GAIN_SIGMAS * spread + cut + steady))
         typical, here = float(np.median(gains)), float(point @ (self._error / scale)) / power
         error = typical if here * np.sign(typical) > tolerance else 0.0
-        return Gain(error, tolerance + measured, measured, abs(error) <= tolerance + measured + 2 * bias)
+        is_ours_alone = abs(error) > _GAIN_SIGMAS * (gains.std() + math.sqrt((shared**2).mean()))
+        return Gain(error, tolerance + measured, measured, abs(error) <= tolerance + measured + 2 * bias, is_ours_alone)
 
     def bias(self, dtype: DType) -> tuple[float, float] | None:
         """The mean error and its limit, as shares of the truth, if chance and the baseline do not explain it.

@@ -196,3 +196,47 @@ def test_one_small_wrong_gradient_among_200_tensors_is_named():
     assert len(check_grads(f, (parts, 1), modes="rev").arguments) == 200
     with pytest.raises(AssertionError, match=r"respect to args\[0\]\[137\] is wrong"):
         check_grads(f, (parts, 1.05), modes="rev")
+
+
+def upcast_tanh(x):
+    return x.float().tanh().to(x.dtype)
+
+
+@pytest.mark.parametrize("reference", [torch.tanh, upcast_tanh])
+def test_saturation_hides_no_lost_or_scaled_gradient(reference):
+    x = (3.5 + torch.rand(200) / 2).bfloat16()
+    check_reference(upcast_tanh, reference, x)
+    for slope in (0, 1.2):
+        assert outcome(check_reference, lambda x, k=slope: upcast_tanh(steeper(x, k)), reference, x) == "wrong"
+
+
+def test_a_saturated_gradient_that_only_f_loses_is_inconclusive():
+    x = (3.5 + torch.rand(200) / 2).bfloat16()
+    assert "the power to judge gradient of args[0]" in check_reference(torch.tanh, torch.tanh, x).skipped
+    for f in (torch.tanh, lambda x: upcast_tanh(x.clamp(max=3.49))):  # right but coarse, and wrong
+        assert outcome(check_reference, f, upcast_tanh, x) == "inconclusive"
+
+
+def test_saturation_hides_no_gradient_that_only_the_narrow_dtype_loses():
+    def f(x):
+        return upcast_tanh(steeper(x, x.dtype != torch.bfloat16))
+
+    x = (3.5 + torch.rand(200) / 2).bfloat16()
+    assert [outcome(check_grads, g, x, modes="rev") for g in (torch.tanh, f)] == ["right", "wrong"]
+
+
+def test_elements_that_a_jump_excuses_are_named():
+    x = torch.cat([torch.tensor([1.0, 2]), torch.arange(20) + 0.3]).bfloat16()
+    skipped = check_reference(lambda x: (x - 0.01).floor(), torch.floor, x, grads=False).skipped
+    assert skipped == {"elements at a jump in output": "2 are off where the reference jumps"}
+    assert outcome(check_reference, lambda x: (x - 0.4).floor(), torch.floor, x, grads=False) == "wrong"
+
+
+def test_outliers_excuse_no_common_factor():
+    f, args = REFERENCES["cancellation"], arguments(torch.bfloat16)
+
+    def spiked(factor):
+        return lambda x, w: (factor * twin(f)(x, w)).index_put((torch.tensor(0),) * 2, torch.tensor(99).to(x.dtype))
+
+    found = [outcome(check_reference, spiked(k), f, args, grads=False, outliers=5) for k in (1, 1.06)]
+    assert found == ["right", "wrong"]

@@ -183,7 +183,7 @@ def check_precision(
                 )
                 raise _imprecise(found, name, of, mode, own.coarsest, wide)
             used = max(used, found.used)
-            if found.status == TOO_NOISY:
+            if found.status == TOO_NOISY or found.is_powerless:
                 skipped[f"the precision in {own.coarsest}"] = f"the derivative for {name} is noisy. {found.remark}"
     return used
 

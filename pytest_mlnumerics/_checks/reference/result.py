@@ -41,13 +41,18 @@ def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
     cancelled = {
         f"the power to judge {name}": f"it is the small rest of terms that cancel. {found.remark}"
         for name, found in findings.items()
-        if found.remark
+        if found.is_powerless
+    }
+    jumps = {
+        f"elements at a jump in {name}": f"{found.at_jumps:,} are off where the reference jumps"
+        for name, found in findings.items()
+        if found.at_jumps
     }
     return ReferenceResult(
         (*findings, *comparison.exact),
         max((found.resolution for found in findings.values()), default=0.0),
         max((found.used for found in findings.values()), default=0.0),
-        counted(comparison.skipped | cancelled),
+        counted(comparison.skipped | cancelled | jumps),
     )
 
 
