@@ -23,12 +23,14 @@ class Guard:
 
     sees_memory = False
     saw_draws = False  # also from a generator of the function's own
+    saw_seed = False  # a draw from which a kernel may make its own
     blind: Sequence[str] = ()  # why it could not do all of its work
 
-    def __init__(self, fills: Fills | None, *, every_result: bool = True) -> None:
-        """With no `fills` it only checks the accesses of an interpreted kernel.
+    def __init__(self, fills: Fills | None, *, of_a_test: bool = False) -> None:
+        """With no `fills` it makes no fences, but still checks the accesses of an interpreted kernel.
 
-        It fences `every_result` of an operator, or else only what is allocated, filled or copied.
+        In a check it fences every result of an operator, and makes random draws independent of the layout. The guard
+        `of_a_test` fences only what is allocated, filled or copied, and changes no draw.
         """
 
     def watching(self) -> AbstractContextManager[Any]:

@@ -25,7 +25,7 @@ def guarding(*, is_marked: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "torch" in sys.modules or (is_marked and _backends.installed("torch")):
             with convenience("guard torch's memory"):
-                guard = _backends.guard("torch")(_POISON, every_result=False)
+                guard = _backends.guard("torch")(_POISON, of_a_test=True)
                 stack.enter_context(guard.watching())
         try:
             yield

@@ -89,6 +89,34 @@ def test_modules_randomness_and_intended_writes():
     assert "batch: output[1]" in check_contract(lambda x: (2 * x, x.mean()), x, batch_axis=0).skipped
 
 
+def as_if_contiguous(x):
+    return x.as_strided(x.shape, (x.shape[1], 1)) * 2 if x.stride(0) == 1 else x * 2
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [nn.functional.dropout, lambda y: y + torch.randn_like(y), lambda y: torch.native_dropout(y, 0.5, True)[0]],
+    ids=["in place", "like", "two results"],
+)
+def test_draws_hide_no_ignored_strides(noisy):
+    x = torch.randn(6, 4)
+    result = check_contract(lambda x: noisy(x * 2), x, large_offsets=True)
+    assert list(result.skipped) == ["batch"]
+    with pytest.raises(AssertionError, match="layouts is broken in the forward pass"):
+        check_contract(lambda x: noisy(as_if_contiguous(x)), x)
+
+
+def test_a_layout_miss_that_a_kernels_own_draws_may_explain_is_not_called_checked():
+    def f(x, seed=None):
+        own = np.random.default_rng(seed or int(torch.randint(1 << 30, ())))
+        return as_if_contiguous(x) * torch.from_numpy(own.random(x.shape, np.float32))
+
+    result = check_contract(f, torch.randn(6, 4))
+    assert "layouts" not in result.checked and "pass its seed" in result.skipped["layouts"]
+    with pytest.raises(AssertionError, match="layouts is broken"):
+        check_contract(f, (torch.randn(6, 4), 7))
+
+
 def test_refusals_and_blind_spots_are_listed():
     x = torch.randn(3, 4)
     assert "layouts: args[0] is transposed" in check_contract(lambda x: x.view(-1) * 2, x).skipped

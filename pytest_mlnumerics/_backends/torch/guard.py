@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ..._core.frames import users_line
 from ..._core.private import convenience
 from ..watching import Fills, Guard
+from . import draws
 from .interpreter import InterpreterCheck
 
 _EMPTY = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
@@ -50,8 +51,8 @@ class _Fenced:
 class TorchGuard(Guard):
     sees_memory = True
 
-    def __init__(self, fills: Fills | None, *, every_result: bool = True) -> None:
-        self._every_result = every_result
+    def __init__(self, fills: Fills | None, *, of_a_test: bool = False) -> None:
+        self._of_a_test = of_a_test
         self._fills, self._interpreter = fills, InterpreterCheck()
         self._live: dict[int, _Fenced] = {}  # by the address of the tensor's first byte
         self._dead: list[int] = []
@@ -64,11 +65,8 @@ class TorchGuard(Guard):
         with contextlib.ExitStack() as stack:
             stack.callback(self._interpreter.remove)
             self._interpreter.install()
-            if self._fills is not None:
-                stack.enter_context(
-                    mock.patch.object(torch.UntypedStorage, "resize_", lambda *args: self._resize(*args))
-                )
-                stack.enter_context(_Mode(self))
+            stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", lambda *args: self._resize(*args)))
+            stack.enter_context(_Mode(self))
             yield
 
     def adopt(self, array: Any, name: str) -> None:
@@ -108,6 +106,14 @@ class TorchGuard(Guard):
                 )  # the attempt may have reshaped it
         return func(*args, **kwargs)
 
+    def draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """One of torch's random operators."""
+        if self._of_a_test:
+            return self.run(func, args, kwargs)
+        result = draws.in_index_order(self.run, func, args, kwargs)
+        self.saw_draws, self.saw_seed = True, self.saw_seed or draws.may_be_seed(result)
+        return result
+
     def _release(self, storage: Any) -> bool:
         if storage.data_ptr() not in self._live:
             return False
@@ -125,7 +131,7 @@ class TorchGuard(Guard):
             if not _has_memory(tensor) or not _is_new(tensor, arguments):
                 continue
             self._seen.add(tensor.untyped_storage())
-            if self._fills is not None and (name in _EMPTY or name in _FILLED or self._every_result):
+            if self._fills is not None and (name in _EMPTY or name in _FILLED or not self._of_a_test):
                 self._interpreter.install()  # Triton may have been imported since
                 self._fence(tensor, f"the {tuple(tensor.shape)} tensor that {users_line()} allocated", 0)
                 if name in _EMPTY:
@@ -176,10 +182,7 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace in ("aten", "prims", "profiler", "higher_order"):
-            result = self._guard.run(func, args, kwargs)
-            # Attention has this tag even without dropout.
-            if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in func.__name__:
-                self._guard.saw_draws = True
+            result = (self._guard.draw if draws.is_draw(func) else self._guard.run)(func, args, kwargs)
             self._guard.note(func.__name__.partition(".")[0], result, _flat(args, kwargs))
             return result
         if (key := _backend_key(func, types, _flat(args, kwargs))) is None:

@@ -35,6 +35,7 @@ class Contract:
     plain: Mapping[str, Leaf]
     deterministic: bool
     is_random: bool
+    hides_draws: bool  # in a kernel, where the guard cannot make them independent of the layout
     left_out: frozenset[str]  # the clauses that the caller skips
     skipped: dict[str, str] = field(default_factory=dict)
 

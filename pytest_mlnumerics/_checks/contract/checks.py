@@ -68,7 +68,9 @@ def check_contract(
         unasked |= {} if far else {"offsets": "large_offsets is off"}
         unasked |= dict.fromkeys(left_out, "it is in skip")
         skipped = {**plan.skipped, **skipped, **_inapplicable(case, outcome)}
-        contract = Contract(case, outcome.results, exact, is_random(plan.program, plan.first) or outcome.drew, left_out)
+        draws = is_random(plan.program, plan.first) or outcome.drew
+        hides_draws = outcome.drew_seed or (draws and not outcome.drew)
+        contract = Contract(case, outcome.results, exact, draws, hides_draws, left_out)
         steps: list[tuple[str, Callable[[Contract], None]]] = [
             ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
             ("initialised", check_initialised),

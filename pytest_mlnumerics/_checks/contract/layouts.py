@@ -71,8 +71,9 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
             clause, f"when {when}", lambda case: run(laid_out(case), fills).results, plain, found
         )
     except Broken:
-        if contract.is_random and not outcome.faults:
-            contract.skipped[f"{clause}: {when}"] = "the function's random draws may follow the layout"
+        if contract.hides_draws and not outcome.faults:
+            way_out = "To tell, pass its seed as an integer argument, or switch the draws off"
+            contract.skipped.setdefault(clause, f"results change when {when}, but so may its random draws. {way_out}")
             return False
         if plain is not None and not outcome.faults and _only_indices_differ(outcome.results, plain(contract.case)):
             contract.skipped[f"{clause}: {when}"] = "its repeated elements tie, and the function picks others of them"

@@ -57,6 +57,7 @@ class Outcome:
     unseen: list[str] = field(default_factory=list)  # why the guard may have missed something
     has_gradients: bool = False
     drew: bool = False
+    drew_seed: bool = False
 
 
 class Trial:
@@ -156,7 +157,7 @@ def run(case: Case, fills: Fills | None = CLEAN) -> Outcome:
         trial = Trial(case, guard)
         trial.backward()
         trial.outcome.unseen += guard.blind
-        trial.outcome.drew = guard.saw_draws
+        trial.outcome.drew, trial.outcome.drew_seed = guard.saw_draws, guard.saw_seed
         return trial.outcome
 
 
