@@ -23,6 +23,7 @@ import numpy as np
 import torch
 import transformers as hf
 from tables import print_table, share
+from timing import extra_bytes
 from torch import nn
 from verdicts import verdict
 
@@ -194,16 +195,34 @@ def run_case(job):
     search, cost = places.first_wrong_layer, {}
 
     def timed(*args):
-        start = time.perf_counter()
+        start = time.process_time()
         found = search(*args)
-        cost["seconds"] = time.perf_counter() - start
+        cost["seconds"] = time.process_time() - start
         return found
 
-    start = time.perf_counter()
+    start = time.process_time()
     with mock.patch.object(places, "first_wrong_layer", timed):
         outcome, report = verdict(check)
-    whole, named = time.perf_counter() - start, re.search(r"first wrong layer: (\S+)", report)
+    whole, named = time.process_time() - start, re.search(r"first wrong layer: (\S+)", report)
     return outcome, victim, named and named[1], plain, whole / (whole - cost.get("seconds", 0)), report
+
+
+def memory_row(depth, batch):
+    """The peak of the search alone, beside the bytes of all layers' outputs."""
+    torch.manual_seed(0)
+    sizes = TINY | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": depth}
+    reference = hf.LlamaModel(hf.LlamaConfig(vocab_size=64, use_cache=False, **sizes)).eval()
+    model, tokens, search, peaks = (
+        copy.deepcopy(reference),
+        torch.randint(64, (batch, 64)),
+        places.first_wrong_layer,
+        [],
+    )
+    plant(model.layers[1].mlp.down_proj, "scale")
+    held = sum(y.nbytes for _, y in activations(reference, lambda m: m(tokens)))
+    with mock.patch.object(places, "first_wrong_layer", lambda *args: peaks.append(extra_bytes(lambda: search(*args)))):
+        verdict(lambda: check_reference(model, reference, tokens, grads=False))
+    return [depth, batch * 64, f"{held / 1e6:.0f} MB", f"{peaks[0] / 1e6:.0f} MB"]
 
 
 def main():
@@ -215,8 +234,8 @@ def main():
     counts, ratios = collections.defaultdict(collections.Counter), []
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for job, (outcome, victim, named, plain, ratio, report) in zip(jobs, pool.map(run_case, jobs), strict=True):
-            if named != victim:
-                print(*job, victim, outcome, "\n".join(report.splitlines()[:2]), flush=True)
+            if named != victim or ratio > 2:
+                print(*job, victim, outcome, f"{ratio:.1f}x", "\n".join(report.splitlines()[:2]), flush=True)
             if outcome == "fail":
                 ratios.append(ratio)
                 for method, found in (("ours", named), *([("plain", plain)] if job[0] != PORT else [])):
@@ -226,6 +245,8 @@ def main():
     print(
         f"With the search a failing check takes {np.median(ratios):.1f} times as long, and at most {max(ratios):.1f}."
     )
+    rows = [memory_row(*size) for size in ((4, 8), (16, 8), (4, 32))]
+    print_table(["Llama's blocks", "tokens", "activations", "the search's peak"], rows)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,28 @@ def judge(
     return findings
 
 
+def share_beside_baseline(
+    findings: Mapping[str, Finding], baseline: Callable[[], Mapping[str, Leaf]], factor: float
+) -> float | None:
+    """Without samples: the largest error, as a share of the tolerance or of `factor` times the baseline's.
+
+    Errors are paired by rank, so that a few large ones in the baseline excuse only as many of ours. None if there
+    is no baseline, or something is not finite.
+    """
+    used = max((found.used for found in findings.values() if found.status == OK), default=0.0)
+    doubtful = {name: found for name, found in findings.items() if found.status != OK}
+    theirs = baseline() if doubtful else {}
+    for name, found in doubtful.items():
+        if name not in theirs or not found.is_finite or found.status != WRONG:
+            return None
+        everywhere = np.arange(found.actual.data.size)
+        sides = found, replace(found, actual=replace(found.actual, data=theirs[name].values))
+        own, other = (np.divide(*_errors(side, everywhere)) for side in sides)
+        shares = np.sort(np.nan_to_num(own)) / np.maximum(factor * np.sort(finite_size(other)), 1)
+        used = max(used, float(shares.max()))
+    return used
+
+
 def _at_the_point(
     ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
 ) -> dict[str, Finding]:

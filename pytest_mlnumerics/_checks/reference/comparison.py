@@ -42,6 +42,7 @@ class Terms:
     mutates: Any = None
     layers: Mapping[str, Any] | None = None
     autocast: DType | None = None
+    sampled: bool = True  # or else the tolerance is the whole budget, for a first look
 
     def tolerance(self, leaf: Leaf) -> tuple[DType, Tolerance]:
         dtype = coarser(leaf.dtype, self.autocast) if self.autocast and leaf.dtype.inexact else leaf.dtype
@@ -102,7 +103,7 @@ def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
     eps = terms.autocast.eps if terms.autocast else 0.0
     trial = (
         None
-        if terms.options.is_explicit and not terms.unbiased
+        if (terms.options.is_explicit and not terms.unbiased) or not terms.sampled
         else experiment(ours, truth, baseline, wanted, reference.cotangents, eps)
     )
     standard = terms.standard([*program.inputs, *plan.first.outputs.values()])

@@ -18,7 +18,7 @@ from ..._execution.prepare import Request, prepare
 from ..._execution.program import floating
 from ..._execution.runs import call
 from ..._judging import wording
-from ..._judging.judge import OK, WRONG
+from ..._judging.judge import OK, WRONG, share_beside_baseline
 from ..._judging.variants import GRADIENT
 from ..._locating.layers import Verdict, first_wrong_layer
 from ..._locating.origins import began_at
@@ -26,6 +26,7 @@ from .comparison import Comparison, Terms, compare
 from .pipeline import paired_reference
 
 _BATCH_AXES = 3  # that a layer for one example may be mapped over
+_PLAINLY = 2  # times what the baseline explains: a block that far off is searched before it is judged
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,13 @@ def _origin(comparison: Comparison) -> str | None:
 
 
 def _judge_layer(
-    whole: Comparison, terms: Terms, ours: Any, theirs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    whole: Comparison,
+    terms: Terms,
+    ours: Any,
+    theirs: Sequence[Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    may_suspect: bool,
 ) -> Verdict:
     """A small reference check. The layer is the first argument, so that its parameters pair by their own names."""
     reference = whole.reference.truth.program
@@ -86,7 +93,13 @@ def _judge_layer(
     paired = {x.name for x in plan.program.inputs if x.name in equal and same_bits(x.values, equal[x.name])}
     checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired}
     plan, program = replace(plan, program=plan.program.checking(checked)), program.checking(checked)
-    comparison = compare(plan, paired_reference(plan, program, terms), terms)
+    partner = paired_reference(plan, program, terms)
+    if not (terms.unbiased or terms.options.is_explicit or terms.autocast):
+        look = compare(plan, partner, replace(terms, sampled=False))
+        used = share_beside_baseline(look.findings, look.baseline, terms.factor)
+        if used is not None and (used <= 1 or (may_suspect and used > _PLAINLY)):
+            return Verdict(used > 1, used)
+    comparison = compare(plan, partner, terms)
     findings = {_shown(name): found for name, found in comparison.findings.items()}
     wrong = [name for name, found in findings.items() if found.status == WRONG]
     if not wrong and any(found.status != OK for found in findings.values()):
@@ -101,7 +114,8 @@ def _judge_layer(
         ]
 
     is_forward = any(not name.startswith(GRADIENT.format("")) for name in wrong)
-    return Verdict(bool(wrong), is_forward, max((found.used for found in findings.values()), default=0.0), lines)
+    used = max((found.used for found in findings.values()), default=0.0)
+    return Verdict(True, used, is_forward, lines) if wrong else Verdict(False, used)
 
 
 def _plan(
