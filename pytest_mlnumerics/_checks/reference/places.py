@@ -91,7 +91,8 @@ def _judge_layer(
         plan = replace(plan, program=selected, first=call(selected))
     equal = {x.name: x.values for x in program.inputs}
     paired = {x.name for x in plan.program.inputs if x.name in equal and same_bits(x.values, equal[x.name])}
-    checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired}
+    cleared = _with_right_gradients(whole)
+    checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired and id(x.original) not in cleared}
     plan, program = replace(plan, program=plan.program.checking(checked)), program.checking(checked)
     partner = paired_reference(plan, program, terms)
     if not (terms.unbiased or terms.options.is_explicit or terms.autocast):
@@ -116,6 +117,13 @@ def _judge_layer(
     is_forward = any(not name.startswith(GRADIENT.format("")) for name in wrong)
     used = max((found.used for found in findings.values()), default=0.0)
     return Verdict(True, used, is_forward, lines) if wrong else Verdict(False, used)
+
+
+def _with_right_gradients(whole: Comparison) -> set[int]:
+    """The ids of the parameters whose gradients are right in the whole model, and so need no second look."""
+    wrong = {name.partition(", ")[0] for name, found in whole.findings.items() if found.status != OK}
+    parameters = (x for x in whole.ours.program.inputs if x.role == "parameter" and x.original is not None)
+    return {id(x.original) for x in parameters if GRADIENT.format(x.name) not in wrong}
 
 
 def _plan(
