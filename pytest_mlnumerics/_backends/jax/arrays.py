@@ -17,6 +17,8 @@ from ..numpy.storage import HOST
 from ..protocols import Arrays, View
 from .runtime import RUNTIME, device_name
 
+_transferred = jax.jit(lambda values: values)  # a third of the time of `asarray`, which also compiles for each shape
+
 
 class JaxArrays(Arrays):
     name = "jax"
@@ -55,7 +57,9 @@ class JaxArrays(Arrays):
             # An array placed by hand refuses to meet one from elsewhere, so leave it free where that is the same.
             default = jax.config.jax_default_device or jax.devices()[0]  # type: ignore[attr-defined]
             placement = None if target == default else target
-        return jax.numpy.asarray(values) if placement is None else jax.device_put(values, placement)
+        if placement is None and isinstance(array := _transferred(values), jax.Array):  # not so under `disable_jit`
+            return array
+        return jax.device_put(values, placement)
 
     def placement(self, array: Any) -> Any:
         return array.sharding if _has_data(array) and array.committed else None
