@@ -14,8 +14,8 @@ from .._execution.leaves import Leaf, Selectors
 from .._execution.plan import Plan, described, make_plan
 from .._execution.prepare import Request
 from .._execution.runs import backward
+from .._judging.variants import cotangents_of
 from .._locating.origins import began_at
-from .._numerics.nearby import cotangent
 
 
 def check_finite(
@@ -51,10 +51,10 @@ def check_finite(
 def _check_gradients(plan: Plan) -> str | None:
     """Return why there are none, if so."""
     __tracebackhide__ = True
-    program, rng = plan.program, np.random.default_rng(0)
+    program = plan.program
     if not program.checked or not program.autodiff.differentiates:
         return "there is nothing to differentiate in torch or JAX"
-    cotangents = {name: y.dtype.store(cotangent(rng, y.values)) for name, y in plan.first.outputs.items()}
+    cotangents = {name: u.values for name, u in cotangents_of(plan.first.outputs).items()}
     try:
         run = backward(program, cotangents)
     except Exception as error:

@@ -80,16 +80,16 @@ def first_that_works(choices: Iterable[_S], attempt: Callable[[_S], _T]) -> _T:
     raise errors[0]
 
 
-def widest(program: Program, attempt: Callable[[DType], _T]) -> tuple[_T | None, dict[str, str]]:
+def widest(program: Program, attempt: Callable[[DType], _T]) -> tuple[_T | None, dict[str, Exception]]:
     """`attempt` in the widest precision that works and is wider than the program's own, and the refusals."""
-    refusals: dict[str, str] = {}
+    refusals: dict[str, Exception] = {}
     for precision in (FLOAT64, FLOAT32):
         if any(leaf.dtype.eps > precision.eps for leaf in program.inputs):
             try:
                 with warnings.catch_warnings(record=True):  # a kernel may warn before it refuses
                     return attempt(precision), refusals
             except Exception as error:
-                refusals[precision.name] = described(error)
+                refusals[precision.name] = error.with_traceback(None)  # whose frames hold the run's arrays
     return None, refusals
 
 

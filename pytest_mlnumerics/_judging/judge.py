@@ -56,6 +56,7 @@ class Finding:
     explained: Array = field(default_factory=lambda: np.zeros(0))  # what rounding adds to it there
     remark: str = ""
     is_finite: bool = True
+    is_defined: bool = True  # whether the truth has a gradient wherever we have one
     gain: float = 0.0  # the relative error of the leaf as a whole
     is_powerless: bool = False  # whether it passes only as the small rest of terms that cancel
     at_jumps: int = 0  # the elements that pass only because the truth jumps there
@@ -201,7 +202,9 @@ def _by_tolerance(ours: Leaf, truth: Leaf, standard: Standard) -> Finding:
         resolution = float((rule.allowed(at_largest) * rule.unit(at_largest))[0]) / largest
         resolution = max(resolution, default_rtol(coarser(standard.coarsest, dtype)) if rule.scale else 0.0)
     status = WRONG if not passed else UNDEFINED if undefined else OK
-    return Finding(actual, expected, rule, status, used, resolution, positions, is_finite=is_finite)
+    return Finding(
+        actual, expected, rule, status, used, resolution, positions, is_finite=is_finite, is_defined=not undefined
+    )
 
 
 def _errors(found: Finding, positions: Array) -> tuple[Array, Array]:
@@ -258,7 +261,7 @@ def _by_samples(
             judged = replace(judged, status=WRONG, remark=remark.format(*bias))
     if judged.status == BIASED_BASELINE and not found.actual.data.any():  # no baseline excuses the loss of everything
         return replace(judged, status=WRONG)
-    return judged
+    return replace(judged, status=UNDEFINED) if judged.status == OK and not found.is_defined else judged
 
 
 def _as_a_whole(found: Finding, probe: Probe, tolerance: float, limits: Limits) -> Finding:

@@ -11,7 +11,7 @@ from .._core.dtypes import Array, DType
 from .._execution.leaves import Leaf, coarsest
 from .._execution.program import Program
 from .._execution.runs import Backward, Call, backward, call
-from .._numerics.nearby import Input
+from .._numerics.nearby import Input, cotangent
 from .sampling import Experiment, Runner
 
 GRADIENT, WRITTEN = "gradient of {}", "{} after the call"
@@ -90,6 +90,15 @@ class Variant:
 
 
 _NOTHING = Backward({}, {}, set(), set())
+
+
+def cotangents_of(outputs: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """The same each time, and 0 where an output is not finite."""
+    rng = np.random.default_rng(0)
+    return {
+        name: replace(y, values=y.dtype.store(cotangent(rng, y.values) * np.isfinite(y.values)), role="seed")
+        for name, y in outputs.items()
+    }
 
 
 def experiment(

@@ -240,3 +240,13 @@ def test_outliers_excuse_no_common_factor():
 
     found = [outcome(check_reference, spiked(k), f, args, grads=False, outliers=5) for k in (1, 1.06)]
     assert found == ["right", "wrong"]
+
+
+def test_a_reference_without_a_gradient_is_inconclusive_also_where_rounding_is_measured():
+    def shifted(x):
+        return ((x.abs() + 8) - 8) ** 2
+
+    x = torch.cat([torch.zeros(1), 1 + torch.rand(400)]).bfloat16()
+    assert outcome(check_reference, shifted, shifted, x) == "right"
+    with pytest.raises(InconclusiveCheck, match="gradient is NaN"):
+        check_reference(shifted, lambda x: shifted(x) + 0 * x.sqrt(), x)

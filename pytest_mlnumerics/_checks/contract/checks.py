@@ -7,15 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from ... import _backends
 from ..._core.arguments import check_name, checked_flag
 from ..._execution.checking import checking, counted
 from ..._execution.leaves import Selectors, selected
 from ..._execution.plan import Plan, described, is_random, make_plan
 from ..._execution.prepare import Request
-from ..._numerics.nearby import cotangent
+from ..._judging.variants import cotangents_of
 from .agreement import Broken, Contract
 from .batch import batch_axes, check_batch
 from .layouts import check_layouts, check_offsets
@@ -105,16 +103,11 @@ def check_contract(
 def _first_run(plan: Plan, mutates: Selectors) -> tuple[Case, Outcome, dict[str, str]]:
     """With a backward pass, if the function has one."""
     __tracebackhide__ = True
-    program, rng = plan.program, np.random.default_rng(0)
+    program = plan.program
     written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
     if not plan.first.outputs and not written and not any(map(_backends.owner, plan.first.others.values())):
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
-    seeds = {
-        name: replace(
-            y, values=y.dtype.store(np.where(np.isfinite(y.values), cotangent(rng, y.values), 0)), role="seed"
-        )
-        for name, y in plan.first.outputs.items()
-    }
+    seeds = cotangents_of(plan.first.outputs)
     why = "nothing in it has a gradient"
     if program.checked and seeds and program.autodiff.differentiates:
         try:

@@ -23,8 +23,8 @@ from ..._execution.plan import Plan, described, first_that_works, make_plan
 from ..._execution.prepare import Request
 from ..._execution.program import named_leaves
 from ..._execution.runs import backward
+from ..._judging.variants import cotangents_of
 from ..._locating.origins import began_at
-from ..._numerics.nearby import cotangent
 from .derived import WithRule
 from .orders import MODES, GradientCheck, GradResult
 from .point import Point
@@ -176,8 +176,7 @@ def _origin(plan: Plan) -> str | None:
     for name, y in outputs.items():
         if not (np.isfinite(y.values) | (masked := y.values == -np.inf)).all():
             return began_at(program, name, {}, masked).text
-    rng = np.random.default_rng(0)
-    cotangents = {name: y.dtype.store(cotangent(rng, y.values) * np.isfinite(y.values)) for name, y in outputs.items()}
+    cotangents = {name: u.values for name, u in cotangents_of(outputs).items()}
     with contextlib.suppress(Exception):  # there may be no backward pass
         for name, gradient in backward(program, cotangents).gradients.items():
             if not np.isfinite(gradient.values).all():

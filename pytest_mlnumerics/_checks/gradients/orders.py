@@ -134,7 +134,8 @@ class GradientCheck:
         widened, refusals = widest(own.program, lambda precision: _widened(own, precision, exercises))
         wide, wide_exercises = widened or (None, {})
         if refusals:
-            self.skipped["differences in float64"] = f"the function refuses that dtype ({refusals['float64']})"
+            why = f"the function refuses that dtype ({described(refusals['float64'])})"
+            self.skipped["differences in float64"] = why
         check_outputs(own, wide)
         modes = sorted(exercises, reverse=True)  # a wrong backward pass is the likelier news
         verified = False

@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..._backends import output_trees, owner
 from ..._compare.engine import Options, compare, make_options
 from ..._compare.report import report
@@ -16,7 +14,7 @@ from ..._core.trees import render
 from ..._execution.leaves import Leaf, same_bits, selected
 from ..._execution.program import Program, is_floating
 from ..._execution.runs import Call
-from ..._numerics.nearby import cotangent
+from ..._judging.variants import cotangents_of
 
 
 def renamed(reference: Program, layers: Mapping[str, Any]) -> Program:
@@ -149,13 +147,8 @@ def compared_writes(
 
 
 def shared_cotangents(ours: Mapping[str, Leaf], truth: Mapping[str, Leaf]) -> dict[str, Leaf]:
-    rng = np.random.default_rng(0)
-    found = {}
-    for name, leaf in truth.items():
-        values = ours[name].dtype.store(cotangent(rng, leaf.values))
-        values[~np.isfinite(leaf.values)] = 0
-        found[name] = Leaf(name, values, ours[name].dtype, role="seed")
-    return found
+    """In our dtypes, so that both sides get the same values."""
+    return cotangents_of({name: Leaf(name, y.values, ours[name].dtype) for name, y in truth.items()})
 
 
 def _kind(leaf: Any) -> str:

@@ -73,14 +73,14 @@ def run_reference(
             cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
         return replace(found, cotangents=cotangents, true_backward=run)
 
-    def best(*, gradients: bool) -> tuple[Reference, dict[str, str]]:
+    def best(*, gradients: bool) -> tuple[Reference, dict[str, Exception]]:
         __tracebackhide__ = True
         if not widened:
             return attempt(None, gradients=gradients), {}
         found, refusals = widest(program, lambda precision: attempt(precision, gradients=gradients))
-        lacking = [text for text in refusals.values() if text.startswith(_NotDifferentiable.__name__)]
+        lacking = [error for error in refusals.values() if isinstance(error, _NotDifferentiable)]
         if found is None and lacking and isinstance(own, Exception):
-            raise _NotDifferentiable(lacking[0].partition(": ")[2])
+            raise lacking[0]
         return found or attempt(None, gradients=gradients), refusals
 
     try:
@@ -90,7 +90,9 @@ def run_reference(
         found = replace(found, no_gradients=str(error))
     if refusals:
         precision = found.truth.precision or "the given dtypes"
-        why = f"the reference refuses float64 ({refusals['float64']}), so the truth is its run in {precision}"
+        why = (
+            f"the reference refuses float64 ({described(refusals['float64'])}), so the truth is its run in {precision}"
+        )
         found = replace(found, skipped={"a float64 truth": why})
     if isinstance(own, Exception):
         why = f"the reference refuses the arguments' dtypes ({described(own)})"
