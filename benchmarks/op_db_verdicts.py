@@ -54,18 +54,23 @@ class TooSteep(torch.autograd.Function):
 
 
 def has_gradient(f, args):
-    """By a wide run, in which what cancels leaves next to nothing."""
-    tensors = args[0]
-    if any(x.layout != torch.strided for x in tensors):
+    """As it is, and in a wide run, in which what cancels leaves next to nothing."""
+    if any(x.layout != torch.strided for x in args[0]) or not is_live(f, args):
         return False
     try:
-        wide = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
-        outputs, tensors = f(*wide), wide[0]
+        return is_live(
+            f, pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
+        )
     except RuntimeError:
-        outputs = f(*args)
+        return True
+
+
+def is_live(f, args):
+    outputs = f(*args)
     if not outputs or any(y.layout != torch.strided for y in outputs):
         return False
-    gradients = torch.autograd.grad(outputs, tensors, [torch.randn_like(y) for y in outputs], allow_unused=True)
+    with torch.random.fork_rng():
+        gradients = torch.autograd.grad(outputs, args[0], [torch.randn_like(y) for y in outputs], allow_unused=True)
     return any(g is not None and (g.abs() > 1e-10).any() for g in gradients)
 
 

@@ -247,13 +247,14 @@ def _by_samples(
     excused, is_over = standard.outliers(count), error > tolerance + bounds.explained
     used = float((error / (tolerance + bounds.explained)).max(initial=0)) if error.size else found.used
     judged = replace(found, status=OK, used=used, resolution=0.0, missed=watched.positions, explained=bounds.explained)
-    judged = replace(judged, at_jumps=np.count_nonzero(bounds.at_jump))
-    outliers = watched.positions[is_over]
-    if outliers.size > excused:
+    judged = replace(judged, at_jumps=int(bounds.at_jump.sum()))
+    if np.count_nonzero(is_over) > excused:
         is_shared = np.count_nonzero(error > tolerance + bounds.with_bias) <= excused
         judged = replace(judged, status=BIASED_BASELINE if is_shared else WRONG)
-    elif outliers.size:
-        probe = probe.keeping(np.repeat(~np.isin(watched.probes, outliers), watched.parts))
+    else:  # outliers, and a few elements at jumps, say nothing of a common factor
+        apart, at_jump = (np.isin(watched.probes, watched.positions[mask]) for mask in (is_over, bounds.at_jump))
+        apart |= at_jump & (at_jump.sum() <= COARSEST * at_jump.size)
+        probe = probe.keeping(np.repeat(~apart, watched.parts)) if apart.any() else probe
     if not limits.dust and probe.truth.any():
         judged = _as_a_whole(judged, probe, found.resolution, limits)
         if standard.unbiased and judged.status == OK and (bias := probe.bias(found.actual.dtype)):

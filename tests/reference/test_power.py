@@ -250,3 +250,11 @@ def test_a_reference_without_a_gradient_is_inconclusive_also_where_rounding_is_m
     assert outcome(check_reference, shifted, shifted, x) == "right"
     with pytest.raises(InconclusiveCheck, match="gradient is NaN"):
         check_reference(shifted, lambda x: shifted(x) + 0 * x.sqrt(), x)
+
+
+def test_one_element_across_a_kink_is_no_common_factor():
+    def kinked(x, slope=1):
+        return torch.where(x + 1 >= 1, steeper(x, slope if x.dtype == torch.bfloat16 else 1), -3 * x)
+
+    x = torch.cat([torch.tensor([-3e-4]), 0.5 + torch.rand(15)]).bfloat16()
+    assert [outcome(check_grads, kinked, (x, k), modes="rev") for k in (1, 1.1)] == ["right", "wrong"]
