@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 
@@ -23,6 +24,10 @@ hypothesis.settings.register_profile(
     "seeded", hypothesis.settings.get_profile("default"), derandomize=True, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and JAX
 
 
 @pytest.fixture(autouse=True)
