@@ -222,6 +222,26 @@ def test_a_rule_that_is_wrong_only_at_large_arguments_fails(xp, inside):
     assert "args[0][3] = 7.5" in failure(softplus(7), x)  # 0.06% off
 
 
+def test_a_saturated_softmax_that_is_locked_to_float32():
+    def softmax(share):
+        class Op(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(y := x.softmax(-1))
+                return y
+
+            @staticmethod
+            def backward(ctx, g):
+                (y,) = ctx.saved_tensors
+                return g * y - share * y * (g * y).sum(-1, keepdim=True)
+
+        return locked(Op.apply, "float32")
+
+    x = torch.tensor([[120, 103.2, -80, 40], [-60, 200, 183.5, 10], [90, -150, 73.4, 30]])
+    assert check_grads(softmax(1), x)
+    assert "is wrong" in failure(softmax(0.99), x)
+
+
 def test_a_rule_that_cancels_in_a_tail_passes(xp):
     softplus = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: 1 - 1 / (1 + xp.m.exp(x)))
     assert check_grads(locked(softplus, "bfloat16"), xp.array([-20, -7, 1, 30], "bfloat16"))

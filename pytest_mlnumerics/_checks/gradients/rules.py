@@ -115,7 +115,7 @@ class Rule:
         )
         if not trial.miss > allowed + norm(other * left):
             return False
-        return trial.numeric != 0 or not self._is_dust(question, other)
+        return abs(trial.numeric) > trial.likely or not self._is_dust(question, other)
 
     def is_rounding(self, question: Array) -> bool:
         """Whether the answer is zero but for rounding, or the small rest of terms that cancel."""
