@@ -222,6 +222,14 @@ def test_a_rule_that_is_wrong_only_at_large_arguments_fails(xp, inside):
     assert "args[0][3] = 7.5" in failure(softplus(7), x)  # 0.06% off
 
 
+def test_one_lost_element_is_found_in_a_large_locked_function():
+    x = (1 + torch.rand(140_000)).bfloat16() * torch.tensor([1, -1]).repeat(70_000)
+    kept = torch.arange(len(x)) != 98_764
+    assert check_grads(locked(F.relu, "bfloat16"), x, modes="rev")
+    report = failure(locked(lambda x: torch.where(kept, x, x.detach()).relu(), "bfloat16"), x, modes="rev")
+    assert "args[0][98764]" in report
+
+
 def test_a_saturated_softmax_that_is_locked_to_float32():
     def softmax(share):
         class Op(torch.autograd.Function):

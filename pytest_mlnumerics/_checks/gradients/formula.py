@@ -283,13 +283,16 @@ class _Examination:
         self._read_aligned()
         relative, absolute = self.readings[:2]
         reading = absolute if absolute.resolution < 2 * relative.resolution else relative
+        if (rule := next((rule for rule in self.rules if rule.mode == "rev"), None)) is None:
+            return
+        lost = search.among_zeros(rule, relative.along, self.signs) if self.dtype is not FLOAT64 else None
+        if lost is not None:
+            search.confirm(rule, lost, self.signs)
         if max(self.values.size, self.signs.size) > search.SCREEN_LIMIT or not reading.slopes.step.any():
             return
-        for rule in self.rules:
-            if rule.mode == "rev":
-                largest = int(np.abs(rule.answer(self.signs)).argmax())
-                for position, weights in [
-                    *search.screen(rule, reading.along, reading.slopes, self.signs),
-                    (largest, self.signs),
-                ]:
-                    search.confirm(rule, position, weights)
+        largest = int(np.abs(rule.answer(self.signs)).argmax())
+        for position, weights in [
+            *search.screen(rule, reading.along, reading.slopes, self.signs),
+            (largest, self.signs),
+        ]:
+            search.confirm(rule, position, weights)

@@ -109,6 +109,16 @@ def screen(rule: Rule, along: Array, slopes: Slopes, signs: Array) -> list[tuple
     return suspects
 
 
+def among_zeros(rule: Rule, along: Array, signs: Array) -> int | None:
+    """The element most likely to have lost its gradient. Those with none move alone, so the rest add no noise."""
+    along = np.where(rule.answer(signs) == 0, along, 0)
+    if not along.any():
+        return None
+    slopes = rule.point.slopes({rule.index: along}, steps_for(rule, along[along != 0]))
+    moved = np.abs(slopes.value) > slopes.error + slopes.gap
+    return bisect(rule, signs * moved, along, slopes) if moved.any() else None
+
+
 def confirm(rule: Rule, position: int, weights: Array) -> None:
     """Move one element alone, and raise if the rule's value for it is certainly wrong."""
     point = rule.point
