@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and JAX
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what is left at exit as leaked
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
