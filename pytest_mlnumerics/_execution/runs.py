@@ -94,16 +94,19 @@ def backward(
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
     layout: str = "contiguous",
+    known: Mapping[str, Leaf] | None = None,
 ) -> Backward:
     """The gradients of the sum of `cotangents` times outputs, as `d/d(real) + 1j * d/d(imag)`.
 
-    It runs the forward pass anew, since some kernels overwrite what they saved.
+    It runs the forward pass anew, since some kernels overwrite what they saved. An output that is `known` from an
+    earlier run is not held twice.
     """
     __tracebackhide__ = True
     autodiff = program.autodiff
     with program.running(precision):
         returned, pullback = program.vjp(program.build(values or program.values, precision))
         outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
+        outputs |= {n: y for n, y in (known or {}).items() if n in outputs and same_bits(y.values, outputs[n].values)}
         differentiable = {name for name, y in returned.items() if autodiff.is_differentiable(y)}
         found = pullback([seed(program, y, cotangents.get(name), layout) for name, y in outputs.items()])
         del returned, pullback  # the graph, before the gradients are copied

@@ -42,7 +42,12 @@ class Variant:
         return call(self.program, self.precision, values)
 
     def backward(
-        self, cotangents: Mapping[str, Array], values: Sequence[Array] | None = None, *, strided: bool = False
+        self,
+        cotangents: Mapping[str, Array],
+        values: Sequence[Array] | None = None,
+        *,
+        strided: bool = False,
+        known: Mapping[str, Leaf] | None = None,
     ) -> Backward:
         __tracebackhide__ = True
         own = {theirs: ours for ours, theirs in self.names.items()}
@@ -50,7 +55,7 @@ class Variant:
             own.get(name, name): u if self.loss_scale == 1 else u * self.loss_scale for name, u in cotangents.items()
         }
         layout = "transposed" if all(u.ndim > 1 for u in seeds.values()) else "strided"
-        found = backward(self.program, seeds, self.precision, values, layout if strided else "contiguous")
+        found = backward(self.program, seeds, self.precision, values, layout if strided else "contiguous", known)
         if self.loss_scale == 1:
             return found
         unscaled = {n: replace(g, values=g.dtype.store(g.values / self.loss_scale)) for n, g in found.gradients.items()}
@@ -94,11 +99,12 @@ _NOTHING = Backward({}, {}, set(), set())
 
 def cotangents_of(outputs: Mapping[str, Leaf]) -> dict[str, Leaf]:
     """The same each time, and 0 where an output is not finite."""
-    rng = np.random.default_rng(0)
-    return {
-        name: replace(y, values=y.dtype.store(cotangent(rng, y.values) * np.isfinite(y.values)), role="seed")
-        for name, y in outputs.items()
-    }
+    rng, found = np.random.default_rng(0), {}
+    for name, y in outputs.items():
+        values = y.dtype.store(cotangent(rng, y.values))
+        values[~np.isfinite(y.values)] = 0
+        found[name] = replace(y, values=values, role="seed")
+    return found
 
 
 def experiment(

@@ -60,7 +60,7 @@ def run_reference(
         if not gradients or (cotangents := cotangents_for(called)) is None:
             return found
         try:
-            run = truth.backward({name: u.values for name, u in cotangents.items()})
+            run = truth.backward({name: u.values for name, u in cotangents.items()}, known=called.outputs)
         except Exception as error:
             # A function that needs NumPy arrays cannot take the tracers that stand for them.
             needs_numpy = any(leaf.backend is not program.arrays for leaf in program.inputs)
