@@ -17,6 +17,7 @@ from .general.arrays import Backend, GeneralArrays, standard_backend
 from .labelled import is_labelled, open_labelled
 from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Module, Runtime
+from .rounding import Rounder
 from .watching import Guard, Trace
 
 FRAMEWORKS = ("torch", "jax", "numpy")
@@ -43,6 +44,10 @@ def runtime(framework: str) -> Runtime:
 
 def guard(framework: str) -> type[Guard]:
     return cast(type[Guard], _part(framework, "guard")) if framework == "torch" else Guard
+
+
+def rounder(framework: str) -> type[Rounder]:
+    return cast(type[Rounder], _part(framework, "rounding")) if framework in ("torch", "jax") else Rounder
 
 
 def tracing(framework: str) -> Trace:

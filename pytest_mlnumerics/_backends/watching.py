@@ -71,5 +71,5 @@ Origins: TypeAlias = frozenset[int]  # the numbers of the operations at which an
 Observer: TypeAlias = Callable[[Operation, Origins], tuple[Origins, bool]]
 # From a function, its inputs, their origins, an observer and the names of layers by id, to each result and its origins.
 Trace: TypeAlias = Callable[
-    [Flat, Sequence[Any], Sequence[Origins], Observer, Mapping[int, str]], list[tuple[Any, Origins]]
+    [Flat, Sequence[Any], Sequence[Origins], Observer, Mapping[int, str]], Sequence[tuple[Any, Origins]]
 ]

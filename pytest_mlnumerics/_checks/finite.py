@@ -9,12 +9,14 @@ import numpy as np
 
 from .._compare.margin import Margin
 from .._core import scope
+from .._core.exceptions import described
 from .._execution.checking import checking, counted
+from .._execution.cotangents import cotangents_of
+from .._execution.keys import Key, Kind
 from .._execution.leaves import Leaf, Selectors
-from .._execution.plan import Plan, described, make_plan
+from .._execution.plan import Plan, make_plan
 from .._execution.prepare import Request
 from .._execution.runs import backward
-from .._judging.variants import cotangents_of
 from .._locating.origins import began_at
 
 
@@ -54,7 +56,7 @@ def _check_gradients(plan: Plan) -> str | None:
     program = plan.program
     if not program.checked or not program.autodiff.differentiates:
         return "there is nothing to differentiate in torch or JAX"
-    cotangents = {name: u.values for name, u in cotangents_of(plan.first.outputs).items()}
+    cotangents = cotangents_of(plan.first.outputs)
     try:
         run = backward(program, cotangents)
     except Exception as error:
@@ -71,7 +73,10 @@ def _require_finite(plan: Plan, results: Mapping[str, Leaf], cotangents: Mapping
     if not bad:
         return
     name, mask = next(iter(bad.items()))
-    nans, origin = int(np.isnan(results[name].values).sum()), began_at(plan.program, name, cotangents)
+    nans, origin = (
+        int(np.isnan(results[name].values).sum()),
+        began_at(plan.program, Key(Kind.GRADIENT if cotangents else Kind.OUTPUT, name), cotangents),
+    )
     counts = " and ".join(
         f"{count:,} {what}" for count, what in ((nans, "NaN"), (mask.sum() - nans, "infinite")) if count
     )

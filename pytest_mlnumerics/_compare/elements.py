@@ -83,7 +83,7 @@ class Block(NamedTuple):
 def compared_blocks(actual: View, expected: View, rule: Rule, extra: Array | None = None) -> Iterator[Block]:
     """Row-major blocks of at least one dimension. `extra` adds to what each element is allowed."""
     for index in blocks(expected.shape, _BLOCK):
-        left, right = (_numbers(view.storage.host(view.data[index or None])) for view in (actual, expected))
+        left, right = (as_numbers(view.storage.host(view.data[index or None])) for view in (actual, expected))
         error, allowed, finite = rule.error(left, right), rule.allowed(widen(right)), None
         if extra is not None:
             allowed += extra[index] / rule.unit(widen(right))
@@ -132,5 +132,5 @@ def _halves(values: Array) -> tuple[Array, Any]:
     return widen(values - low), widen(low)
 
 
-def _numbers(values: Array) -> Array:
+def as_numbers(values: Array) -> Array:
     return values if values.dtype.kind in "iu" and values.itemsize == 8 else widen(values)

@@ -17,7 +17,7 @@ from .._backends.protocols import View
 from .._core import scope
 from .._core.arguments import check_keywords, checked_flag, checked_number
 from .._core.dtypes import Array, DType, coarser
-from .._core.tolerances import Amount, Layer, Tolerance, resolve, scaled_atol
+from .._core.tolerances import Amount, Layer, Tolerance, amount_for, resolve, scaled_atol
 from .._core.trees import Path, render, type_name
 from .elements import PYTHON, Rule, compared_blocks
 from .ignoring import Ignored
@@ -57,10 +57,10 @@ class Options:
         share = self.outliers if isinstance(self.outliers, int) else self.outliers * count
         return max(0, min(math.floor(share * (1 + 1e-12)), (count - 1) // 2))
 
-    @property
-    def is_explicit(self) -> bool:
-        """Whether the call itself set a tolerance."""
-        return any(amount is not None for amount in (self.layer.rtol, self.layer.atol, self.layer.ulps))
+    def is_explicit(self, dtype: DType) -> bool:
+        """Whether the call itself set a tolerance for `dtype`."""
+        amounts = self.layer.rtol, self.layer.atol, self.layer.ulps
+        return any(amount_for(amount, dtype) is not None for amount in amounts)
 
 
 def make_options(

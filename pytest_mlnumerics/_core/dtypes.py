@@ -56,7 +56,7 @@ class DType:
 
     @property
     def part(self) -> DType:
-        return as_dtype(_PARTS.get(self.name, self.name))
+        return as_dtype(_PARTS[self.name]) if self.is_complex else self
 
     @property
     def widened(self) -> DType:
@@ -72,6 +72,10 @@ class DType:
         if precision is None or precision.eps >= self.eps:
             return self
         return as_dtype("complex64" if precision is FLOAT32 else "complex128") if self.is_complex else precision
+
+    def with_parts(self, part: DType) -> DType:
+        """`part` itself, or for a complex dtype the nearest that has such parts."""
+        return part if not self.is_complex else as_dtype("complex128" if part is FLOAT64 else "complex64")
 
     def round(self, values: Array) -> Array:
         """Wide `values`, moved to the nearest that this dtype holds."""
@@ -93,6 +97,15 @@ def as_dtype(spelling: Any) -> DType:
         return _lookup(spelling)
     except TypeError:
         raise TypeError(f"{spelling!r} is not a dtype; pass a name such as 'float32', or a dtype") from None
+
+
+def as_precision(spelling: Any) -> DType | None:
+    """The value of a check's `precision=`: None, a floating dtype, or "tf32"."""
+    if isinstance(spelling, str) and spelling.strip().lower() in ("tf32", "tensorfloat32"):
+        return TF32
+    if spelling is None or (dtype := as_dtype(spelling)).name in FLOATS:
+        return None if spelling is None else dtype
+    raise ValueError(unknown("precision", spelling, (*FLOATS, "tf32")))
 
 
 def coarser(first: DType, second: DType) -> DType:
@@ -159,3 +172,4 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 FLOAT64, FLOAT32, FLOAT16, BOOL = map(as_dtype, ("float64", "float32", "float16", "bool"))
+TF32 = DType("tf32", True, FLOAT16.eps, FLOAT32.subnormal, FLOAT32.smallest_normal, FLOAT32.largest)  # no array has it

@@ -1,25 +1,17 @@
-"""Decides once how a function is run, and what a check must go without. Exceptions are sorted here alone.
-
-One in the caller's own call reaches the caller. One in a widened run is a refusal.
-"""
+"""Decides once how a function is run, by making the caller's own call. An exception in that call reaches them."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
 
 from .. import _backends
 from .._backends import output_trees, owner
 from .._core.dtypes import FLOAT32, FLOAT64, DType
-from .prepare import Request, prepare, with_numbers_narrowed
+from .._core.exceptions import first_supported
+from .prepare import Request, Way, prepare, with_numbers_narrowed
 from .program import Program, named_leaves
 from .runs import Call, call
-
-_T = TypeVar("_T")
-_S = TypeVar("_S")
 
 
 @dataclass(frozen=True)
@@ -27,7 +19,44 @@ class Plan:
     program: Program
     first: Call  # the caller's own call
     skipped: dict[str, str]  # what is left out, and why
-    apart: Callable[[], Plan]  # the plan with an array that is passed twice as two
+    unaliased: Callable[[], Plan]  # the plan with an array that is passed twice as two
+
+
+def make_plan(request: Request, way: Way | None = None) -> Plan:
+    __tracebackhide__ = True
+
+    def planned(way: Way) -> Plan:
+        __tracebackhide__ = True
+        program = prepare(request, way)
+        first = call(program)
+        # NumPy arguments may be meant for JAX, which shows only in what comes back.
+        returned = {backend.name for _, leaf in output_trees.leaves(first.tree) if (backend := owner(leaf))}
+        if program.framework == "numpy" and "jax" in returned:
+            program = replace(program, framework="jax")
+        elif "torch" in returned and not program.leaves:  # a factory
+            program = replace(program, framework="torch")
+        # NumPy's state is slow to read, so it is rewound after each run only for a function that draws from it.
+        randomness = tuple(state for state in program.randomness if state in first.drew or not state.is_slow)
+        program = with_numbers_narrowed(replace(program, randomness=randomness))
+        return Plan(program, first, captured_parameters(program), lambda: planned(replace(way, unaliased=True)))
+
+    way = way or Way(request.framework)
+    if way.framework != "torch":
+        return first_supported(ways(request, way), planned)
+    # A function may need its arguments tracked, to differentiate inside, or untracked, to hand them to NumPy.
+    candidates = [way, replace(way, tracked=True), replace(way, tracked=False)]
+    return first_supported(candidates, planned, _backends.autodiff("torch").misses_tracking)
+
+
+def ways(request: Request, way: Way) -> list[Way]:
+    """As given, and then with JAX arrays for NumPy's."""
+    may_be_jax = way.framework != "torch" and not way.convert and "jax" in _backends.loaded()
+    return [way, replace(way, framework="jax", convert=True)] if may_be_jax and "numpy" in request.frameworks else [way]
+
+
+def wider_precisions(program: Program) -> list[DType]:
+    """Those that would widen some input, the widest first."""
+    return [dtype for dtype in (FLOAT64, FLOAT32) if any(leaf.dtype.eps > dtype.eps for leaf in program.inputs)]
 
 
 def is_random(program: Program, called: Call) -> bool:
@@ -39,65 +68,7 @@ def is_random(program: Program, called: Call) -> bool:
     )
 
 
-def make_plan(request: Request, framework: str | None = None, **options: Any) -> Plan:
-    """Make the caller's own call. `options` are those of `prepare`."""
-    __tracebackhide__ = True
-
-    def attempt(way: dict[str, Any]) -> Plan:
-        __tracebackhide__ = True
-        program, first = _first_call(prepare(request, **way))
-        # NumPy arguments may be meant for JAX, which shows only in what comes back.
-        returned = {backend.name for _, leaf in output_trees.leaves(first.tree) if (backend := owner(leaf))}
-        if program.framework == "numpy" and "jax" in returned:
-            program = replace(program, framework="jax")
-        elif "torch" in returned and not program.leaves:  # a factory
-            program = replace(program, framework="torch")
-        # NumPy's state is slow to read, so it is rewound after each run only for a function that draws from it.
-        randomness = tuple(state for state in program.randomness if state in first.drew or not state.is_slow)
-        program = with_numbers_narrowed(replace(program, randomness=randomness))
-        return Plan(program, first, hidden_parameters(program), lambda: attempt(way | {"apart": True}))
-
-    return first_that_works(ways(request, framework or request.framework, **options), attempt)
-
-
-def ways(request: Request, framework: str, **options: Any) -> Iterator[dict[str, Any]]:
-    """The keywords of `prepare` for each way to call a function: as given, then with JAX arrays for NumPy's."""
-    yield {"framework": framework, **options}
-    may_be_jax = framework != "torch" and "jax" in _backends.loaded() and not options.get("convert")
-    if may_be_jax and "numpy" in request.frameworks:
-        yield {**options, "framework": "jax", "convert": True}
-
-
-def first_that_works(choices: Iterable[_S], attempt: Callable[[_S], _T]) -> _T:
-    """If none works, the exception of the first, which is the one that the caller would have seen."""
-    __tracebackhide__ = True
-    errors = []
-    for choice in choices:
-        try:
-            return attempt(choice)
-        except Exception as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def widest(program: Program, attempt: Callable[[DType], _T]) -> tuple[_T | None, dict[str, Exception]]:
-    """`attempt` in the widest precision that works and is wider than the program's own, and the refusals."""
-    refusals: dict[str, Exception] = {}
-    for precision in (FLOAT64, FLOAT32):
-        if any(leaf.dtype.eps > precision.eps for leaf in program.inputs):
-            try:
-                with warnings.catch_warnings(record=True):  # a kernel may warn before it refuses
-                    return attempt(precision), refusals
-            except Exception as error:
-                refusals[precision.name] = error.with_traceback(None)  # whose frames hold the run's arrays
-    return None, refusals
-
-
-def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
-
-
-def hidden_parameters(program: Program) -> dict[str, str]:
+def captured_parameters(program: Program) -> dict[str, str]:
     given = {id(leaf.original) for leaf in program.inputs}
     for module in program.hidden:
         if any(slot.trainable and id(slot.value) not in given for slot in module.slots.values()):
@@ -105,16 +76,3 @@ def hidden_parameters(program: Program) -> dict[str, str]:
             way_out = "to widen and check them, give it as the function (with kwargs= and outputs=) or in args"
             return {"a hidden module's parameters": f"the function reaches a {name} by itself; {way_out}"}
     return {}
-
-
-def _first_call(program: Program) -> tuple[Program, Call]:
-    """A function may need its arguments tracked, to differentiate inside, or untracked, to hand them to NumPy."""
-    __tracebackhide__ = True
-    try:
-        return program, call(program)
-    except Exception as error:
-        for tracked in (True, False) if program.autodiff.misses_tracking(error) else ():
-            inputs = tuple(replace(x, tracked=tracked and x.checked, original=None) for x in program.inputs)
-            with contextlib.suppress(Exception):
-                return replace(program, inputs=inputs), call(replace(program, inputs=inputs))
-        raise

@@ -57,24 +57,26 @@ class Request:
         return found.pop() if found else "numpy"
 
 
-def prepare(
-    request: Request,
-    framework: str,
-    *,
-    convert: bool = False,
-    device: str | None = None,
-    numbers: bool = False,
-    apart: bool = False,
-    region: Region | None = None,
-) -> Program:
-    """With `convert` every array moves to `framework`, and with `numbers` Python floats are inputs too.
+@dataclass(frozen=True)
+class Way:
+    """One way to hand a request's arguments to its function."""
 
-    An array that is passed twice is one leaf, unless `apart`.
-    """
-    reader = _Reader(framework, convert, device, numbers, apart)
+    framework: str
+    convert: bool = False  # every array moves to `framework`
+    device: str | None = None
+    numbers: bool = False  # Python floats are inputs too
+    unaliased: bool = False  # an array that is passed twice is two
+    tracked: bool | None = None  # whether the checked arrays ask for gradients; by default as the caller's own do
+    region: Region | None = None
+
+
+def prepare(request: Request, way: Way) -> Program:
+    reader = _Reader(way)
     places = [reader.place("", request.function)]
     places += [reader.place(name, leaf) for name, leaf in named_leaves(request.args, request.kwargs)]
     leaves = _with_selection(reader.leaves, request.wrt)
+    if way.tracked is not None:
+        leaves = [replace(leaf, tracked=way.tracked and leaf.checked, original=None) for leaf in leaves]
     keys = sorted(range(len(leaves)), key=lambda key: key not in reader.floating)
     ordered = tuple(leaves[key] for key in keys)
     modules = [place.module.value for place in places if place.module]
@@ -87,7 +89,7 @@ def prepare(
         request.function,
         request.args,
         request.kwargs,
-        framework,
+        way.framework,
         ordered[: len(reader.floating)],
         ordered[len(reader.floating) :],
         tuple(keys),
@@ -96,7 +98,7 @@ def prepare(
         tuple(hidden),
         tuple(_backends.autodiff(name).randomness(devices) for name in _backends.loaded()),
         request.outputs,
-        region,
+        way.region,
     )
 
 
@@ -112,9 +114,12 @@ def _with_selection(leaves: list[Leaf], wrt: Any) -> list[Leaf]:
 
 
 class _Reader:
-    def __init__(self, framework: str, convert: bool, device: str | None, numbers: bool, apart: bool) -> None:
-        self._arrays, self._autodiff = _backends.arrays(framework), _backends.autodiff(framework)
-        self._convert, self._device, self._numbers, self._apart = convert, device, numbers, apart
+    def __init__(self, way: Way) -> None:
+        self._way, self._arrays, self._autodiff = (
+            way,
+            _backends.arrays(way.framework),
+            _backends.autodiff(way.framework),
+        )
         self.leaves: list[Leaf] = []
         self.floating: set[int] = set()
         self.known: dict[int, int] = {}  # the key of each array, by its id
@@ -122,18 +127,20 @@ class _Reader:
     def place(self, name: str, value: Any) -> Place:
         if (found := _backends.module(value)) is not None:
             return self._module(name, found[1])
-        if self._numbers and type(value) in (float, complex):
+        if self._way.numbers and type(value) in (float, complex):
             return Place(name, self._number(name, value))
         is_parameter = (source := owner(value)) and _backends.autodiff(source.name).is_parameter(value)
-        return Place(name, self._array(name, value, "parameter" if is_parameter else "argument", None, self._apart))
+        return Place(
+            name, self._array(name, value, "parameter" if is_parameter else "argument", None, self._way.unaliased)
+        )
 
     def _module(self, prefix: str, module: Module) -> Place:
         slots = {}
         for name, slot in module.slots.items():
             full, role = slot_name(prefix, name, slot.is_parameter), "parameter" if slot.is_parameter else "buffer"
             # Two immutable arrays may be one object by chance, as the zeros of two biases are.
-            apart = not (source := owner(slot.value)) or not source.has_layouts
-            if (key := self._array(full, slot.value, role, slot.trainable, apart)) is not None:
+            unaliased = not (source := owner(slot.value)) or not source.has_layouts
+            if (key := self._array(full, slot.value, role, slot.trainable, unaliased)) is not None:
                 slots[name] = key
         return Place(prefix, None, module, slots)
 
@@ -141,10 +148,10 @@ class _Reader:
         values = np.asarray(value)
         return self._add(Leaf(name, values, as_dtype(values.dtype), role="number", checked=True), floating=True)
 
-    def _array(self, name: str, array: Any, role: str, trainable: bool | None, apart: bool) -> int | None:
+    def _array(self, name: str, array: Any, role: str, trainable: bool | None, unaliased: bool) -> int | None:
         if (source := owner(array)) is None:
             return None
-        if id(array) in self.known and not apart:
+        if id(array) in self.known and not unaliased:
             return self.known[id(array)]
         tracked = _backends.autodiff(source.name).asks_for_gradient(array)
         if not source.is_plain(array):
@@ -155,11 +162,11 @@ class _Reader:
             return None
         leaf = Leaf.of(name, array, role=role, tracked=tracked, original=array)
         leaf = replace(leaf, layout=source.layout(array))
-        if self._convert and source is not self._arrays:
+        if self._way.convert and source is not self._arrays:
             layout = leaf.layout if self._arrays.has_layouts else None
             leaf = replace(leaf, backend=self._arrays, device=None, layout=layout, placement=None, original=None)
-        if self._device and leaf.backend is self._arrays:
-            leaf = replace(leaf, device=self._device, placement=None, original=None)
+        if self._way.device and leaf.backend is self._arrays:
+            leaf = replace(leaf, device=self._way.device, placement=None, original=None)
         floating = leaf.dtype.inexact and (leaf.backend is self._arrays or self._autodiff.differentiates_numbers)
         if trainable is None:
             trainable = tracked or role == "argument"

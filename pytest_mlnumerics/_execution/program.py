@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from .. import _backends
 from .._backends import argument_trees, output_trees, owner
 from .._backends.protocols import Arrays, Autodiff, Module, Randomness
 from .._core.dtypes import FLOAT64, Array, DType
+from .._core.exceptions import call_user
 from .._core.trees import render
 from .checking import count_call
 from .leaves import Leaf
@@ -61,6 +62,7 @@ class Program:
     randomness: tuple[Randomness, ...]
     select: Callable[[Any], Any] | None = None  # the caller's `outputs=`
     region: Region | None = None  # around the forward pass
+    output_names: Mapping[str, str] = field(default_factory=dict)  # those of the program that this is compared with
 
     @property
     def arrays(self) -> Arrays:
@@ -177,21 +179,30 @@ class Program:
 
     def invoke(self, bound: Bound) -> Any:
         with self.region(self, bound) if self.region else contextlib.nullcontext():
-            result = bound.function(*bound.args, **bound.kwargs)
-        return result if self.select is None else self.select(result)
+            result = call_user(bound.function, *bound.args, **bound.kwargs)
+        return result if self.select is None else call_user(self.select, result)
+
+    def named(self, tree: Any) -> dict[str, Any]:
+        """The dense arrays and the floats in what the function returned."""
+        return {self.output_names.get(name, name): y for name, y in output_arrays(tree).items()}
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """The floating outputs by name. One that left the framework comes back as a constant."""
-        return {name: self.adopted(y) for name, y in floating(self.invoke(self.bind(arrays))).items()}
+        found = self.named(self.invoke(self.bind(arrays)))
+        return {name: self.adopted(y) for name, y in found.items() if is_floating(y)}
 
     def adopted(self, array: Any) -> Any:
         backend = owner(array) or self.arrays
         return array if backend is self.arrays else self.arrays.adopt(np.array(backend.to_numpy(array)), None)
 
-    def vjp(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
+    def vjp(
+        self, arrays: Sequence[Any], *, twice: bool = False
+    ) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
         """The outputs, and a function from their cotangents to a gradient, or None, for each checked input."""
         names: list[str] = []
-        outputs, pullback = self.autodiff.vjp(self._of_checked(arrays, names), [arrays[i] for i in self.checked])
+        outputs, pullback = self.autodiff.vjp(
+            self._of_checked(arrays, names), [arrays[i] for i in self.checked], twice=twice
+        )
         return dict(zip(names, outputs, strict=True)), pullback
 
     def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
@@ -223,6 +234,11 @@ def slot_name(module: str, slot: str, is_parameter: bool) -> str:
     return f"{module}.{slot}" if module else f"{'parameter' if is_parameter else 'buffer'} {slot}"
 
 
+def is_numeric(leaf: Any) -> bool:
+    """A dense array of any plain dtype, or a Python float."""
+    return backend.describe(leaf)[0] is not None if (backend := owner(leaf)) else isinstance(leaf, float | complex)
+
+
 def is_floating(leaf: Any) -> bool:
     if (backend := owner(leaf)) is None:
         return isinstance(leaf, float | complex)
@@ -230,9 +246,13 @@ def is_floating(leaf: Any) -> bool:
     return dtype is not None and dtype.inexact
 
 
-def floating(tree: Any) -> dict[str, Any]:
-    found = ((path, leaf) for path, leaf in output_trees.leaves(tree) if is_floating(leaf))
+def output_arrays(tree: Any) -> dict[str, Any]:
+    found = ((path, leaf) for path, leaf in output_trees.leaves(tree) if is_numeric(leaf))
     return {f"output{render(path)}": leaf if owner(leaf) else np.asarray(leaf) for path, leaf in found}
+
+
+def floating(tree: Any) -> dict[str, Any]:
+    return {name: y for name, y in output_arrays(tree).items() if is_floating(y)}
 
 
 def _copied(value: Any) -> Any:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from .._backends import NUMPY, output_trees, owner
+from .._backends import NUMPY, owner
 from .._backends.protocols import Randomness
 from .._core.dtypes import Array, DType
-from .._core.layouts import named_layout
-from .._core.trees import render
 from .leaves import Leaf, same_bits
-from .program import Program, floating, is_floating
+from .program import Program
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Call:
 
     tree: Any
     outputs: dict[str, Leaf]  # the floating ones
-    others: dict[str, Any]
+    integers: dict[str, Leaf]
     written: dict[str, Leaf]  # the arguments, parameters and buffers that it changed, as it left them
     drew: tuple[Randomness, ...]  # the global generators that it moved
 
@@ -60,9 +59,10 @@ def call(program: Program, precision: DType | None = None, values: Sequence[Arra
             now = backend.to_numpy(array)
             if name not in given or not same_bits(now, given[name][1].astype(now.dtype, copy=False)):
                 written[name] = Leaf.of(name, array, role=given[name][0].role if name in given else "argument")
-        outputs = {name: Leaf.of(name, y) for name, y in floating(tree).items()}
-        others = {f"output{render(path)}": y for path, y in output_trees.leaves(tree) if not is_floating(y)}
-        return Call(tree, outputs, others, written, tuple(state for state in program.randomness if state.has_moved()))
+        found = {name: Leaf.of(name, y) for name, y in program.named(tree).items()}
+        outputs = {name: y for name, y in found.items() if y.dtype.inexact}
+        integers = {name: y for name, y in found.items() if name not in outputs}
+        return Call(tree, outputs, integers, written, tuple(state for state in program.randomness if state.has_moved()))
 
 
 def evaluate(program: Program, precision: DType | None, values: Sequence[Array]) -> dict[str, Leaf]:
@@ -74,7 +74,7 @@ def evaluate(program: Program, precision: DType | None, values: Sequence[Array])
 
 def forward_mode(
     program: Program,
-    tangents: Mapping[str, Array],
+    tangents: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
 ) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
@@ -82,49 +82,72 @@ def forward_mode(
     __tracebackhide__ = True
     with program.running(precision):
         checked = (program.inputs[index] for index in program.checked)
-        seeds = [x.array(program.arrays, tangents.get(x.name, np.zeros_like(x.values)), precision) for x in checked]
+        seeds = [
+            x.array(
+                program.arrays, tangents[x.name].values if x.name in tangents else np.zeros_like(x.values), precision
+            )
+            for x in checked
+        ]
         returned, found = program.jvp(program.build(values or program.values, precision), seeds)
         outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
         return outputs, {name: derivative(y, t) for (name, y), t in zip(outputs.items(), found, strict=True)}
 
 
+class Forward:
+    """A forward pass whose backward pass may follow."""
+
+    def __init__(
+        self, program: Program, precision: DType | None, values: Sequence[Array] | None, *, twice: bool
+    ) -> None:
+        __tracebackhide__ = True
+        self._program, self._precision = program, precision
+        returned, self._pullback = program.vjp(program.build(values or program.values, precision), twice=twice)
+        self.outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
+        self._differentiable = {name for name, y in returned.items() if program.autodiff.is_differentiable(y)}
+
+    def backward(self, cotangents: Mapping[str, Leaf]) -> Backward:
+        """The gradients of the sum of `cotangents` times outputs, as `d/d(real) + 1j * d/d(imag)`."""
+        __tracebackhide__ = True
+        program, gradients = self._program, {}
+        found = self._pullback([seed(program, y, cotangents.get(name)) for name, y in self.outputs.items()])
+        leaves = [program.inputs[index] for index in program.checked]
+        unconnected = {leaf.name for leaf, gradient in zip(leaves, found, strict=True) if gradient is None}
+        for leaf in leaves:  # each is freed once it is copied
+            gradient = derivative(replace(leaf, dtype=leaf.dtype.in_precision(self._precision)), found.pop(0))
+            gradients[leaf.name] = replace(gradient, values=program.autodiff.conjugate(gradient.values))
+        return Backward(self.outputs, gradients, self._differentiable, unconnected)
+
+
+@contextlib.contextmanager
+def differentiating(
+    program: Program, precision: DType | None = None, values: Sequence[Array] | None = None, *, twice: bool = False
+) -> Iterator[Forward]:
+    """With `twice`, the forward pass takes any number of backward passes."""
+    __tracebackhide__ = True
+    with program.running(precision):
+        yield Forward(program, precision, values, twice=twice)
+
+
 def backward(
     program: Program,
-    cotangents: Mapping[str, Array],
+    cotangents: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
-    layout: str = "contiguous",
     known: Mapping[str, Leaf] | None = None,
 ) -> Backward:
-    """The gradients of the sum of `cotangents` times outputs, as `d/d(real) + 1j * d/d(imag)`.
-
-    It runs the forward pass anew, since some kernels overwrite what they saved. An output that is `known` from an
-    earlier run is not held twice.
-    """
+    """A forward and a backward pass. An output that is `known` from an earlier run is not held twice."""
     __tracebackhide__ = True
-    autodiff = program.autodiff
-    with program.running(precision):
-        returned, pullback = program.vjp(program.build(values or program.values, precision))
-        outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
+    with differentiating(program, precision, values) as forward:
+        outputs = forward.outputs
         outputs |= {n: y for n, y in (known or {}).items() if n in outputs and same_bits(y.values, outputs[n].values)}
-        differentiable = {name for name, y in returned.items() if autodiff.is_differentiable(y)}
-        found = pullback([seed(program, y, cotangents.get(name), layout) for name, y in outputs.items()])
-        del returned, pullback  # the graph, before the gradients are copied
-        gradients, unconnected = {}, set()
-        for index in reversed(program.checked):
-            leaf, gradient = program.inputs[index], found.pop()
-            if gradient is None:
-                unconnected.add(leaf.name)
-            gradients[leaf.name] = derivative(replace(leaf, dtype=leaf.dtype.in_precision(precision)), gradient)
-        conjugated = {name: replace(g, values=autodiff.conjugate(g.values)) for name, g in reversed(gradients.items())}
-        return Backward(outputs, conjugated, differentiable, unconnected)
+        return forward.backward(cotangents)
 
 
-def seed(program: Program, output: Leaf, values: Array | None, layout: str = "contiguous") -> Any:
-    """A cotangent like `output`."""
-    values = np.zeros_like(output.values) if values is None else program.autodiff.conjugate(values)
-    laid_out = None if layout == "contiguous" else named_layout(layout, values.shape)
-    return output.array(program.arrays, values, None, laid_out)
+def seed(program: Program, output: Leaf, cotangent: Leaf | None) -> Any:
+    """An array like `output`, with the values and the layout of `cotangent`."""
+    if cotangent is None:
+        return output.array(program.arrays, np.zeros_like(output.values))
+    return output.array(program.arrays, program.autodiff.conjugate(cotangent.values), None, cotangent.layout)
 
 
 def derivative(like: Leaf, array: Any) -> Leaf:

@@ -1,285 +1,214 @@
-"""Decides for each result whether rounding explains its distance from the truth. See docs/error-model.md."""
+"""The one comparison of two runs: is each result as near the truth as rounding the reference leaves it?
+
+docs/error-model.md gives the steps in words.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+import functools
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
-from .._backends.numpy.storage import HOST
-from .._backends.protocols import View
-from .._compare.elements import Rule, compared_blocks
-from .._compare.scale import largest_magnitude
-from .._core.dtypes import Array, DType, coarser, finite_size, widen
-from .._core.tolerances import Tolerance, default_rtol
-from .._execution.leaves import Leaf
-from .._numerics.budget import COARSEST, Limits, deviations
-from .._numerics.nearby import PAIRS
-from .._numerics.probe import Probe
-from .sampling import Experiment, Watched, sample_absorbed, sample_errors, sample_jumps, sample_truth, unsaturated
+from .._backends.rounding import Rounding
+from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, TF32, DType, as_dtype, coarser, widen
+from .._core.exceptions import Unsupported, attempt
+from .._execution.keys import Key, Results
+from .._numerics.budget import GROSS, Budget, Choices
+from .findings import Expectation, Finding, Findings, Standard, Verdict, not_passed, wrong
+from .tolerance import first_look
 
-OK, WRONG, BIASED_BASELINE, TOO_NOISY, UNDEFINED = "ok", "wrong", "biased baseline", "too noisy", "undefined"
-_FIRST_LOOK = 1 << 16  # of a leaf's misses, where it is likely to be wrong and the worst will show that
-_LIKELY_WRONG = 0.5  # the share of a leaf's elements that miss, past which rounding is rarely the cause
-_PROBES = 4096  # elements, whose gain has a 64th of the noise of one
-_FEW = 4  # samples: a near pair and a far one. With fewer, a spread says nothing
-_MARGIN = 2  # by which a spread from that few may be too small
-_AFTER_A_NAN = 8  # leaves that are still measured for the report, when the check has failed already
-_NONE = np.zeros(0, np.int64)
+_Budgets = dict[Key, Budget | Choices]
+_Sampler = Callable[[Collection[Key], int], Results | Unsupported]
 
-
-@dataclass(frozen=True)
-class Standard:
-    """What the results are held to."""
-
-    tolerance: Callable[[Leaf], tuple[DType, Tolerance]]
-    coarsest: DType  # of all that goes in, comes out, or is known to be used inside
-    factor: float = 2.0
-    equal_nan: bool = False
-    outliers: Callable[[int], int] = lambda _: 0
-    unbiased: bool = False
-    may_overflow: bool = True  # whether infinity is right where the truth is too large for our dtype
+# After so many samples, a result with more misses than this is given up if they have stopped falling. Doubling the
+# samples more than halves the misses of noise, but a flipped ReLU shows in only one sample of three, so a few wait.
+_HOPELESS = {2: math.inf, 4: 256, 8: 16, 16: 0}
+_FALLING = 0.75
+_MOST_SAMPLES = 32  # after which one such flip in 100,000 has not shown
+_NARROW_RMS = 4  # eps. A right kernel that rounds a few times where the reference does not stays within it
+_LOST = GROSS / 4  # an error in float32 of a million eps is no loss of digits, but the residue of a zero
+_ZERO_SAMPLES = 8
 
 
-@dataclass(frozen=True)
-class Finding:
-    """The verdict on one result."""
-
-    actual: View
-    expected: View
-    rule: Rule
-    status: str
-    used: float  # the largest error, as a share of its budget
-    resolution: float
-    missed: Array = field(default_factory=lambda: _NONE)  # the positions that miss the tolerance
-    explained: Array = field(default_factory=lambda: np.zeros(0))  # what rounding adds to it there
-    remark: str = ""
-    is_finite: bool = True
-    is_defined: bool = True  # whether the truth has a gradient wherever we have one
-    gain: float = 0.0  # the relative error of the leaf as a whole
-    is_powerless: bool = False  # whether it passes only as the small rest of terms that cancel
-    at_jumps: int = 0  # the elements that pass only because the truth jumps there
-
-    def extra(self) -> Array | None:
-        """`explained`, for every element."""
-        if not self.explained.size:
-            return None
-        extra = np.full(self.expected.shape, float(np.median(self.explained)))
-        extra.reshape(-1)[self.missed] = self.explained
-        return extra
+def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
+    """The function under test is not run here, unless it is its own reference."""
+    __tracebackhide__ = True
+    findings = {key: first_look(key, leaf, expected.truth[key.plain], standard) for key, leaf in ours.items()}
+    doubtful = {key: found.budget for key, found in findings.items() if found.budget and found.budget.misses()}
+    doubtful = {key: budget for key, budget in doubtful.items() if budget.is_measured}
+    baseline = expected.baseline({key.plain for key in doubtful}) if doubtful and expected.baseline else {}
+    for key, budget in doubtful.items() if baseline else ():
+        budget.add(baseline[key.plain].values, is_baseline=True)
+    narrowed, tied = dict[Key, DType](), set[Key]()
+    if expected.is_f:
+        _sample(doubtful, _of_f(expected, standard))
+    else:
+        narrowed = _sample_reference(doubtful, expected, baseline, standard)
+    verdicts = {key: _verdict(found, narrowed.get(key), standard) for key, found in findings.items()}
+    if not expected.is_f:
+        missing = {key: doubtful[key] for key in doubtful if verdicts[key] is Verdict.WRONG and key.is_derivative}
+        tied = _tied(missing, expected)
+    lost = [key for key, verdict in verdicts.items() if verdict is Verdict.ILL_CONDITIONED]
+    verdicts |= dict.fromkeys(tied, Verdict.TIE) | dict.fromkeys(_zeros(lost, findings, expected), Verdict.OK)
+    return {key: _concluded(found, verdicts[key]) for key, found in findings.items()}
 
 
-def judge(
-    ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
-) -> dict[str, Finding]:
-    """With no `experiment` the tolerance is the whole budget."""
-    findings = _at_the_point(ours, truth, standard, experiment)
-    powerless = {name: truth[name] for name, found in findings.items() if found.is_powerless}
-    if experiment is None or not powerless or any(found.status == WRONG for found in findings.values()):
-        return findings
-    # A lost or scaled result that saturation hides here shows at smaller arguments.
-    for moved, ours_there, truth_there in unsaturated(experiment, powerless):
-        for name, there in _at_the_point(ours_there, truth_there, standard, moved).items():
-            if there.status == WRONG and there.is_finite:
-                is_same = there.gain * findings[name].gain > 0
-                remark = f"It is saturated at these arguments, and wrong at smaller ones. {there.remark}".strip()
-                findings[name] = replace(findings[name], status=WRONG if is_same else TOO_NOISY, remark=remark)
-    return findings
+def explaining_precision(ours: Results, findings: Findings, expected: Expectation, standard: Standard) -> DType | None:
+    """The finest `precision=` with which the wrong results would pass."""
+    budgets = [found.budget for found in wrong(findings).values()]
+    if not budgets or standard.is_autocast or not all(isinstance(budget, Budget) for budget in budgets):
+        return None
+    worst = max(budget.rms_error() for budget in budgets if isinstance(budget, Budget))
+    current, failed = standard.precision or standard.working, {key: ours[key] for key in wrong(findings) if key in ours}
+    for dtype in (FLOAT32, TF32, FLOAT16, as_dtype("bfloat16")):
+        applies = current is FLOAT32 if dtype is TF32 else dtype.eps > current.eps
+        could_explain = applies and dtype.eps / 64 < worst <= _NARROW_RMS * dtype.eps
+        if could_explain and failed and not not_passed(judge(failed, expected, replace(standard, precision=dtype))):
+            return dtype
+    return None
 
 
-def share_beside_baseline(
-    findings: Mapping[str, Finding], baseline: Callable[[], Mapping[str, Leaf]], factor: float
-) -> float | None:
-    """Without samples: the largest error, as a share of the tolerance or of `factor` times the baseline's.
-
-    Errors are paired by rank, so that a few large ones in the baseline excuse only as many of ours. None if there
-    is no baseline, or something is not finite.
-    """
-    used = max((found.used for found in findings.values() if found.status == OK), default=0.0)
-    doubtful = {name: found for name, found in findings.items() if found.status != OK}
-    theirs = baseline() if doubtful else {}
-    for name, found in doubtful.items():
-        if name not in theirs or not found.is_finite or found.status != WRONG:
-            return None
-        everywhere = np.arange(found.actual.data.size)
-        sides = found, replace(found, actual=replace(found.actual, data=theirs[name].values))
-        own, other = (np.divide(*_errors(side, everywhere)) for side in sides)
-        shares = np.sort(np.nan_to_num(own)) / np.maximum(factor * np.sort(finite_size(other)), 1)
-        used = max(used, float(shares.max()))
-    return used
-
-
-def _at_the_point(
-    ours: Mapping[str, Leaf], truth: Mapping[str, Leaf], standard: Standard, experiment: Experiment | None
-) -> dict[str, Finding]:
-    findings = {name: _by_tolerance(ours[name], leaf, standard) for name, leaf in truth.items()}
-    doubtful = [
-        name
-        for name, found in findings.items()
-        if found.is_finite and found.actual.dtype.inexact and (found.status == WRONG or standard.unbiased)
-    ]
-    if experiment is None or not doubtful:
-        return findings
-    if not all(found.is_finite for found in findings.values()):
-        doubtful = doubtful[:_AFTER_A_NAN]
-    leaves = [*truth.values(), *(Leaf("", x.values, x.dtype) for x in experiment.inputs)]
-    size = max(largest_magnitude(_view(leaf.values, leaf)) for leaf in leaves)
-    measured: dict[str, Finding] = {}
-    for brief in (True, False):
-        chosen = {name: _worst(findings[name]) if brief else findings[name].missed for name in doubtful}
-        watched = {name: _watch(findings[name], truth[name], chosen[name]) for name in doubtful}
-        measured |= _measure(findings, watched, standard, experiment, size)
-        doubtful = [name for name in doubtful if chosen[name].size < findings[name].missed.size]
-        if not doubtful or any(found.status == WRONG for found in measured.values()):
+def _sample(budgets: _Budgets, sampler: _Sampler) -> _Budgets:
+    """Return those that still miss. Bounds only grow, so a result that has passed needs no more samples."""
+    running = {key: budget for key, budget in budgets.items() if budget.misses()}
+    before: dict[Key, float] = dict.fromkeys(running, math.inf)
+    for count in range(1, _MOST_SAMPLES + 1):
+        if not running:
             break
-    return findings | measured
+        found = sampler({key.plain for key in running}, count)
+        for key, budget in list(running.items()):
+            if not isinstance(found, Unsupported) and found[key.plain].values.size == budget.size:
+                budget.add(found[key.plain].values)
+            misses = budget.misses()
+            if not misses or misses > max(_HOPELESS.get(count, math.inf), _FALLING * before[key]):
+                del running[key]
+            before[key] = misses if count in _HOPELESS else before[key]
+    return {key: budget for key, budget in budgets.items() if budget.misses()}
 
 
-def _measure(
-    findings: Mapping[str, Finding],
-    watched: dict[str, Watched],
-    standard: Standard,
-    experiment: Experiment,
-    size: float,
-) -> dict[str, Finding]:
-    limits = Limits(standard.coarsest, standard.factor / 2, experiment.has_baseline)
-
-    def judged(name: str, samples: int, limits: Limits = limits) -> Finding:
-        return _by_samples(findings[name], watched[name], samples, limits, standard, size)
-
-    large, samples = [name for name in watched if findings[name].actual.data.size > _FIRST_LOOK], 0
-    for samples in sample_errors(experiment, watched):
-        if samples == _FEW and (steady := [name for name in large if watched[name].elements.are_steady]):
-            sample_truth(experiment, watched, briefly=True)
-            # An error that is the same in each sample, and wrong by a wide margin, needs no more of them.
-            lenient = limits._replace(factor=_MARGIN * limits.factor)
-            if plain := [name for name in steady if judged(name, 2 * PAIRS, lenient).status == WRONG]:
-                return {name: judged(name, 2 * PAIRS if name in plain else samples) for name in watched}
-    if samples < _FEW:
-        remark = "Rounding could not be measured: the functions raise at arguments a few eps away."
-        return {name: replace(findings[name], remark=remark) for name in watched}
-    sample_truth(experiment, watched)
-    found = {name: judged(name, samples) for name in watched}
-    failing = {name: leaf for name, leaf in watched.items() if found[name].status != OK}
-    if failing:
-        sample_absorbed(experiment, failing)
-        sample_jumps(experiment, failing)
-        found |= {name: judged(name, samples) for name in failing}
-    return found
+def _of_f(expected: Expectation, standard: Standard) -> _Sampler:
+    """f may be a kernel whose operations cannot be seen, so its inputs move too."""
+    run, dtype = expected.run, standard.precision or standard.working
+    if standard.precision:
+        rounding = Rounding(dtype, pointwise=dtype is not TF32 and not standard.is_autocast)
+    else:  # what was widened goes back to the working dtype, and an upcast stays one
+        rounding = Rounding(dtype, only=run.precision) if run.precision else Rounding()
+    return lambda keys, seed: run.moved(dtype, seed).sample(keys, rounding, seed)
 
 
-def _view(values: Array, like: Leaf, framework: str | None = None) -> View:
-    return View(values, HOST, like.dtype, values.shape, framework or like.backend.name, like.device or "cpu")
+def _sample_reference(
+    budgets: _Budgets, expected: Expectation, baseline: Results, standard: Standard
+) -> dict[Key, DType]:
+    """As it computes, and then with more of it rounded to f's precision. Return the results that needed that."""
+    wide = expected.run
+    run, own = (replace(wide, precision=None), Rounding()) if baseline else (wide, Rounding(_finest(standard)))
+    is_seen: dict[Key, bool] = {}
+
+    def sampler(rounding: Rounding, keys: Collection[Key], seed: int) -> Results | Unsupported:
+        visible = [key for key in keys if is_seen.get(key, True)]
+        found = run.sample(visible, rounding, seed) if visible else {}
+        if isinstance(found, Unsupported):
+            return found
+        for key in set(visible) - set(is_seen):
+            is_seen[key] = not _is_opaque(key, found, baseline, expected)
+        if opaque := [key for key in keys if not is_seen[key]]:  # one operation, so its operands are what can move
+            moved = attempt(wide.moved(coarser(rounding.dtype, _finest(standard)), seed).results, opaque)
+            return moved if isinstance(moved, Unsupported) else found | {key: moved[key] for key in opaque}
+        return found
+
+    missing = _sample(budgets, functools.partial(sampler, own))
+    given = as_dtype("bfloat16") if standard.working.is_narrow else standard.working
+    precision = standard.precision or coarser(given, own.coarsest)
+    if all(is_seen.values()) and all(dtype.eps >= precision.eps for dtype in own.seen):
+        return {}
+    # A kernel with a float32 result may feed 16-bit operands to a matmul, but has no reason to round the rest.
+    everywhere = [
+        key for key in missing if _dtype_of(key, baseline, expected).eps >= precision.eps or standard.precision
+    ]
+    for keys, pointwise in ((everywhere, precision is not TF32), (missing.keys() - set(everywhere), False)):
+        _sample({key: missing[key] for key in keys}, functools.partial(sampler, Rounding(precision, pointwise)))
+    return dict.fromkeys(missing, precision)
 
 
-def _by_tolerance(ours: Leaf, truth: Leaf, standard: Standard) -> Finding:
-    held, undefined = ours.dtype.store(truth.values), False
-    if not standard.may_overflow and ours.dtype.inexact and not ours.dtype.is_complex:
-        held = np.where(
-            np.isfinite(truth.values), ours.dtype.store(np.clip(held, -ours.dtype.largest, ours.dtype.largest)), held
-        )
-    if truth.role == "gradient" and np.isnan(truth.values.sum()):
-        # Where the reference has no gradient, a number is not wrong.
-        lacking = np.isnan(truth.values) & np.isfinite(ours.values)
-        held, undefined = np.where(lacking, ours.values, held), bool(lacking.any())
-    actual, expected = _view(ours.values, ours), _view(held, ours, "the reference, as")
-    dtype, tolerance = standard.tolerance(ours)
-    rule = Rule.of(expected, dtype, tolerance, standard.equal_nan, measured=True)
-    missed, start, used, largest, is_finite = [_NONE], 0, 0.0, 0.0, True
-    for block in compared_blocks(actual, expected, rule) if held.size else ():
-        share = np.divide(block.error, block.allowed, out=np.zeros(block.error.shape), where=block.error > 0)
-        if (worst := float(share.max())) > 1:
-            missed.append(np.flatnonzero(share > 1) + start)
-            is_finite &= block.finite is None or bool(block.finite[share > 1].all())
-        sizes = np.abs(block.expected) if block.finite is None else finite_size(block.expected)
-        start, used, largest = start + share.size, max(used, worst), max(largest, float(sizes.max()))
-    positions = np.concatenate(missed)
-    passed = is_finite and positions.size <= standard.outliers(held.size)
-    resolution = 0.0
-    if largest and dtype.inexact:
-        at_largest = np.array([largest])
-        resolution = float((rule.allowed(at_largest) * rule.unit(at_largest))[0]) / largest
-        resolution = max(resolution, default_rtol(coarser(standard.coarsest, dtype)) if rule.scale else 0.0)
-    status = WRONG if not passed else UNDEFINED if undefined else OK
-    return Finding(
-        actual, expected, rule, status, used, resolution, positions, is_finite=is_finite, is_defined=not undefined
+def _finest(standard: Standard) -> DType:
+    """What a kernel accumulates in."""
+    return standard.working.in_precision(FLOAT32)
+
+
+def _dtype_of(key: Key, baseline: Results, expected: Expectation) -> DType:
+    return baseline[key.plain].dtype if baseline else as_dtype("bfloat16")
+
+
+def _is_opaque(key: Key, sample: Results, baseline: Results, expected: Expectation) -> bool:
+    """Whether rounding happened where no sample can see it, as in NumPy or in a Triton kernel."""
+    plain, truth = (widen((baseline or expected.truth)[key].values), widen(expected.truth[key].values))
+    is_exact = bool(baseline and expected.run.precision) and np.array_equal(plain, truth, equal_nan=True)
+    return not is_exact and np.array_equal(widen(sample[key].values), plain, equal_nan=True)
+
+
+def _tied(budgets: _Budgets, expected: Expectation) -> set[Key]:
+    """The derivatives that are wrong only where arguments lie exactly on a kink, and any slope is a convention."""
+    run = expected.run
+    return budgets.keys() - _sample(
+        budgets, lambda keys, seed: attempt(run.moved(FLOAT32, seed, ties=True).results, keys)
     )
 
 
-def _errors(found: Finding, positions: Array) -> tuple[Array, Array]:
-    """The errors at some positions, and their tolerances."""
-    actual, expected = (widen(view.data.reshape(-1)[positions]) for view in (found.actual, found.expected))
-    return np.abs(actual - expected), found.rule.allowed(expected) * found.rule.unit(expected)
+def _verdict(found: Finding, narrowed: DType | None, standard: Standard) -> Verdict:
+    budget = found.budget
+    if budget is None:
+        return found.verdict
+    if isinstance(budget, Choices):
+        if budget.misses():
+            return Verdict.TIE if (budget.matched | budget.varies).all() else Verdict.WRONG
+        return Verdict.NARROW_ROUNDING if narrowed and budget.missed.size > GROSS * budget.size else found.verdict
+    over = [test for test in budget.statistics().values() if test.is_over]
+    if budget.elements_over():
+        return Verdict.WRONG
+    if over:  # no baseline excuses the loss of everything
+        is_shared = all(abs(test.value) <= test.limit + standard.factor * abs(test.baseline) for test in over)
+        return Verdict.SHARED_BIAS if is_shared and found.actual.data.any() else Verdict.WRONG
+    if found.verdict is not Verdict.OK or not budget.limits.factor or not budget.missed.size:
+        return found.verdict
+    gain = budget.statistics().get("gain")
+    is_hidden = gain and gain.limit >= GROSS and abs(gain.value) > _NARROW_RMS * standard.working.eps
+    if budget.rms_error() > GROSS or is_hidden:
+        return Verdict.ILL_CONDITIONED
+    if narrowed and not standard.precision and budget.rms_error() > _NARROW_RMS * narrowed.eps:
+        return Verdict.NARROW_ROUNDING
+    return Verdict.OK
 
 
-def _worst(found: Finding) -> Array:
-    if found.missed.size <= max(_FIRST_LOOK, _LIKELY_WRONG * found.actual.data.size):
-        return found.missed
-    error, tolerance = _errors(found, found.missed)
-    return np.sort(found.missed[np.argpartition(tolerance / error, _FIRST_LOOK)[:_FIRST_LOOK]])
+def _zeros(keys: Collection[Key], findings: Findings, expected: Expectation) -> list[Key]:
+    """Those whose truth is zero, but for its own rounding. A derivative also is if float32 loses it, as in saturation."""
+    run, zeros = expected.run, list[Key]()
+    for seed in range(_ZERO_SAMPLES + 1):
+        for is_derivative in (False, True):
+            if not (group := [key for key in keys if key.is_derivative == is_derivative and key not in zeros]):
+                continue
+            narrow = replace(run, precision=FLOAT32) if is_derivative and run.precision else run
+            plain = {key.plain for key in group}
+            if seed:
+                found = narrow.moved(FLOAT32 if is_derivative else FLOAT64, seed).sample(plain, Rounding(), seed)
+            else:
+                found = attempt(narrow.results, plain)
+            for key in () if isinstance(found, Unsupported) else group:
+                budget = findings[key].budget
+                if isinstance(budget, Budget) and budget.rms_error_of(found[key.plain].values) > _LOST:
+                    zeros.append(key)
+    return zeros
 
 
-def _watch(found: Finding, truth: Leaf, positions: Array) -> Watched:
-    error, tolerance = _errors(found, positions)
-    return Watched.of(found.actual.data, truth.values, positions, error + tolerance, _probes(found))
-
-
-def _probes(found: Finding) -> Array:
-    """The largest live element of each stretch, so that a sparse leaf is probed where it has values."""
-    sizes = finite_size(HOST.computable(found.expected.data)).reshape(-1)
-    sizes[sizes > largest_magnitude(found.expected)] = 0
-    length = max(-(-sizes.size // _PROBES), 1)
-    stretches = np.pad(sizes, (0, -sizes.size % length)).reshape(-1, length)
-    positions = stretches.argmax(axis=1) + length * np.arange(len(stretches))
-    live: Array = positions[sizes[positions] > 0]
-    # Where the truth is all zeros, the probes are there to tell whether it is so at any input.
-    return live if live.size else positions[np.isfinite(found.expected.data.reshape(-1)[positions])]
-
-
-def _by_samples(
-    found: Finding, watched: Watched, samples: int, limits: Limits, standard: Standard, size: float
-) -> Finding:
-    probe, count = watched.probe, found.actual.data.size
-    limits = probe.limits(limits, size)
-    error, tolerance = _errors(found, watched.positions)
-    bounds = watched.bounds(tolerance, deviations(count, samples), limits)
-    excused, is_over = standard.outliers(count), error > tolerance + bounds.explained
-    used = float((error / (tolerance + bounds.explained)).max(initial=0)) if error.size else found.used
-    judged = replace(found, status=OK, used=used, resolution=0.0, missed=watched.positions, explained=bounds.explained)
-    judged = replace(judged, at_jumps=int(bounds.at_jump.sum()))
-    if np.count_nonzero(is_over) > excused:
-        is_shared = np.count_nonzero(error > tolerance + bounds.with_bias) <= excused
-        judged = replace(judged, status=BIASED_BASELINE if is_shared else WRONG)
-    else:  # outliers, and a few elements at jumps, say nothing of a common factor
-        apart, at_jump = (np.isin(watched.probes, watched.positions[mask]) for mask in (is_over, bounds.at_jump))
-        apart |= at_jump & (at_jump.sum() <= COARSEST * at_jump.size)
-        probe = probe.keeping(np.repeat(~apart, watched.parts)) if apart.any() else probe
-    if not limits.dust and probe.truth.any():
-        judged = _as_a_whole(judged, probe, found.resolution, limits)
-        if standard.unbiased and judged.status == OK and (bias := probe.bias(found.actual.dtype)):
-            remark = "Its errors are biased: their mean is {:.2g} of the truth, and chance explains {:.2g}."
-            judged = replace(judged, status=WRONG, remark=remark.format(*bias))
-    if judged.status == BIASED_BASELINE and not found.actual.data.any():  # no baseline excuses the loss of everything
-        return replace(judged, status=WRONG)
-    return replace(judged, status=UNDEFINED) if judged.status == OK and not found.is_defined else judged
-
-
-def _as_a_whole(found: Finding, probe: Probe, tolerance: float, limits: Limits) -> Finding:
-    gain = probe.gain(tolerance, limits)
-    used = max(found.used, abs(gain.error) / gain.limit if gain.error else 0.0)
-    found = replace(found, used=used, resolution=gain.limit, gain=gain.error)
-    factor = f"As a whole it is {1 + gain.error:.4g} times the truth"
-    if abs(gain.error) > gain.limit:
-        status = BIASED_BASELINE if gain.is_shared and found.status != WRONG else WRONG
-        return replace(found, status=status, remark=f"{factor}, where rounding explains {gain.limit:.2g}.")
-    if gain.limit <= COARSEST or gain.measured <= tolerance or found.status != OK:
-        return found
-    remark = f"Its rounding would hide an error of {gain.limit:.0%}."
-    if not probe.is_cancelled(limits):
-        return replace(found, status=TOO_NOISY, remark=remark)
-    if limits.has_baseline and gain.is_ours_alone and abs(gain.error) > COARSEST / 2:
-        # A right method may lose it, as `1 - y * y` does, but so does a wrong one, and the baseline does not.
-        remark = f"{factor}. It is saturated, so that may be rounding, but the baseline has no such error."
-        return replace(found, status=TOO_NOISY, remark=remark, resolution=0.0, is_powerless=True)
-    return replace(found, remark=remark, resolution=0.0, is_powerless=True)
+def _concluded(found: Finding, verdict: Verdict) -> Finding:
+    budget = found.budget
+    if not isinstance(budget, Budget):
+        return replace(found, verdict=verdict, used=min(found.used, 1.0) if verdict is Verdict.OK else found.used)
+    used = float((budget.error / budget.bounds()).max()) if budget.missed.size else found.used
+    gain = budget.statistics().get("gain")
+    if gain is None or not 0 < gain.limit < GROSS:
+        return replace(found, verdict=verdict, used=used)
+    resolution = max(found.resolution, gain.limit)
+    return replace(found, verdict=verdict, used=max(used, abs(gain.value) / gain.limit), resolution=resolution)

@@ -2,85 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from .._compare.engine import ArrayMismatch
 from .._compare.misses import find_misses
 from .._compare.report import details, summary, table
-from .._core.dtypes import widen
+from .._core.dtypes import TF32, DType, widen
+from .._core.exceptions import Unsupported
+from .._execution.keys import Results
 from .._execution.leaves import Leaf
-from .judge import BIASED_BASELINE, OK, TOO_NOISY, UNDEFINED, WRONG, Finding
+from .._numerics.budget import GROSS, Budget
+from .findings import Finding, Findings, Verdict, not_passed, wrong
 
 _ROWS = 24  # of a table, before those that passed are left out
-_DOUBTS = {
-    BIASED_BASELINE: "The results are within the baseline's error, but rounding does not explain that error."
-    " The reference behaves differently in this dtype (a default eps, random draws, a stalled sum, an underflow):"
-    " fix that, or pass rtol and atol",
-    TOO_NOISY: "Rounding is so large here that a result 20% off could pass. Have the reference upcast where a good"
-    " kernel would, use arguments nearer to 1 and away from jumps, or pass rtol and atol",
-    UNDEFINED: "The reference's gradient is NaN; use other arguments",
+DOUBTS = {
+    Verdict.SHARED_BIAS: "f is as far from the float64 reference as the reference itself is in this dtype, but rounding"
+    " does not explain that. The reference behaves differently here (a default eps, random draws, a stalled sum, an"
+    " underflow): fix that, or pass rtol and atol",
+    Verdict.ILL_CONDITIONED: f"The result is ill-conditioned: rounding is so large that one which is {GROSS:.0%} wrong"
+    " could pass. Upcast in the reference where a good kernel would, use arguments at which less saturates or cancels,"
+    " or pass rtol and atol",
+    Verdict.NARROW_ROUNDING: "The error is large, and is explained only if f rounds to a narrow dtype where the reference"
+    ' upcasts. If that is meant, pass that dtype as precision=; if not, precision="float32" makes this a failure',
+    Verdict.TIE: "f differs only where values tie or lie exactly on a kink, and any choice there is a convention."
+    " Use distinct, nonzero values, or leave the result out with outputs= or wrt=",
+    Verdict.UNDEFINED: "The reference's gradient is NaN; use other arguments",
 }
 
 
-def headline(findings: Mapping[str, Finding]) -> str:
-    statuses = [found.status for found in findings.values()]
-    if WRONG in statuses:
-        return f"{statuses.count(WRONG)} of {len(statuses)} results are wrong"
-    return "inconclusive. " + next(_DOUBTS[status] for status in statuses if status != OK)
+def headline(findings: Findings) -> str:
+    if count := len(wrong(findings)):
+        return f"{count} of {len(findings)} results are wrong"
+    return "inconclusive. " + DOUBTS[next(iter(not_passed(findings).values())).verdict]
 
 
-def rows(findings: Mapping[str, Finding], baseline: Mapping[str, Leaf]) -> list[str]:
-    shown = list(findings)
-    if len(shown) > _ROWS:
-        shown = [name for name in shown if findings[name].status != OK][:_ROWS]
+def rows(findings: Findings, baseline: Results) -> list[str]:
+    shown = list(findings) if len(findings) <= _ROWS else list(not_passed(findings))[:_ROWS]
     found = [["at the worst element of", "dtype", "our error", "baseline's", "budget", ""]]
-    for name in shown:
-        status = {OK: "ok", WRONG: "WRONG"}.get(findings[name].status, "unclear")
-        found.append([name, str(findings[name].actual.dtype), *_errors(findings[name], baseline.get(name)), status])
+    for key in shown:
+        verdict = {Verdict.OK: "ok", Verdict.WRONG: "WRONG"}.get(findings[key].verdict, "unclear")
+        errors = _errors(findings[key], baseline.get(key.plain))
+        found.append([str(key), str(findings[key].actual.dtype), *errors, verdict])
     rest = [f"and {len(findings) - len(shown)} more"] if len(shown) < len(findings) else []
     return [*table(found), *rest]
 
 
-def worst_in_detail(findings: Mapping[str, Finding], most: int = 2) -> list[str]:
-    failing = [name for name, found in findings.items() if found.status == WRONG]
+def worst_in_detail(findings: Findings, baseline: Results, most: int = 2) -> list[str]:
     lines: list[str] = []
-    for name in (failing or [name for name, found in findings.items() if found.status != OK])[:most]:
-        found = findings[name]
-        mismatch = mismatch_of(found)
+    for key, found in list((wrong(findings) or not_passed(findings)).items())[:most]:
+        mismatch, said = mismatch_of(found), [f"  {line}" for line in remarks(found, baseline.get(key.plain))]
+        name = f"{key}" if found.actual.dtype.inexact else f"{key} must match{' exactly' * found.rule.is_exact}"
         if mismatch.misses.count:
-            budget = "plus the rounding that was measured" if found.explained.size else "and no measured budget"
-            lines += ["", f"{name}: {summary(mismatch)}", *details(mismatch, budget)]
-        elif found.remark:
-            lines += ["", f"{name}:"]
-        lines += _indented([found.remark] if found.remark else [])
+            is_measured = isinstance(found.budget, Budget) and found.budget.limits.factor
+            budget = "plus the rounding that was measured" if is_measured else "and no measured budget"
+            lines += ["", f"{name}: {summary(mismatch)}", *said, *details(mismatch, budget)]
+        elif said:
+            lines += ["", f"{name}:", *said]
     return lines
 
 
+def remarks(found: Finding, baseline: Leaf | None = None) -> list[str]:
+    """On the result as a whole."""
+    if not isinstance(budget := found.budget, Budget):
+        return []
+    lines = [f"RMS error: {_percent(budget.rms_error())}"]
+    if baseline is not None:
+        lines[0] += f", where the reference in {baseline.dtype} has {_percent(budget.rms_error_of(baseline.values))}"
+    elif sampled := budget.rms_error_of_samples():
+        lines[0] += f", where rounding at random gives {_percent(sampled)}"
+    for name, test in budget.statistics().items():
+        if test.is_over and name == "gain":
+            lines.append(f"As a whole it is {1 + test.value:.4g} times the truth; rounding explains {test.limit:.2g}.")
+        elif test.is_over:
+            lines.append(
+                f"Its errors are biased {name}: their mean is {test.value:.2g}; chance explains {test.limit:.2g}."
+            )
+    return lines
+
+
+def precision_hint(dtype: DType | None) -> list[str]:
+    if dtype is TF32:
+        return ['TF32 would explain this: if f may use it, pass precision="tf32", and else mark the test tf32(False).']
+    return (
+        [f'Rounding to {dtype} inside f would explain this: if that is meant, pass precision="{dtype}".']
+        if dtype
+        else []
+    )
+
+
+def layout_crash(layout: str, crash: Unsupported) -> str:
+    return f"the backward pass raises for a non-contiguous incoming gradient (layout {layout!r}): {crash}"
+
+
 def mismatch_of(found: Finding) -> ArrayMismatch:
-    """The elements that miss their budget or, if the leaf fails only as a whole, their tolerance."""
+    """The elements that miss their budget or, if the result fails only as a whole, their tolerance."""
     misses = find_misses(found.actual, found.expected, found.rule, found.extra())
     if not misses.count:
         misses = find_misses(found.actual, found.expected, found.rule)
     return ArrayMismatch(found.actual, found.expected, found.rule, misses, 0)
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%" if share < np.inf else "no share of a result that is zero"
 
 
 def _errors(found: Finding, baseline: Leaf | None) -> list[str]:
     if not found.expected.data.size:
         return ["-"] * 3
     # Only the misses can be the worst, and without any a first block is enough to give an idea.
-    positions = found.missed if found.missed.size else np.arange(min(found.expected.data.size, 1 << 16))
+    budget, rule = found.budget, found.rule
+    has_misses = budget is not None and budget.missed.size
+    size = found.expected.data.size
+    positions = budget.missed if budget and has_misses else np.arange(min(size, 1 << 16) if budget else size)
     ours, truth = (widen(view.data.reshape(-1)[positions]) for view in (found.actual, found.expected))
-    rule = found.rule
-    budget = rule.allowed(truth) + (found.explained / rule.unit(truth) if found.explained.size else 0)
+    allowed = budget.bounds() / rule.unit(truth) if isinstance(budget, Budget) and has_misses else rule.allowed(truth)
     error = np.where(ours == truth, 0, rule.error(ours, truth))
-    worst = int(np.where(error == 0, 0, error / budget).argmax())  # NaN counts as the worst
+    worst = int(np.where(error == 0, 0, error / allowed).argmax())  # NaN counts as the worst
     theirs = "-"
-    if baseline is not None:
+    if baseline is not None and baseline.values.size == size:
         theirs = f"{rule.error(widen(baseline.values.reshape(-1)[positions]), truth)[worst]:.3g}"
-    return [f"{error[worst]:.3g}", theirs, f"{budget[worst]:.3g}"]
+    return [f"{error[worst]:.3g}", theirs, f"{allowed[worst]:.3g}"]

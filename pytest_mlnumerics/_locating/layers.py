@@ -14,24 +14,24 @@ from typing import Any
 from .. import _backends
 from .._backends import owner, trees
 from .._backends.protocols import Module
-from .._execution.plan import described
+from .._core.exceptions import described
 from .._execution.program import Program
 
 _NAMED = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """On one call of a layer. One that is wrong and has no `lines` is a suspicion, from a single run."""
+class LayerVerdict:
+    """On one call of a layer."""
 
     is_wrong: bool
     used: float
     is_forward: bool = True
-    lines: Callable[[], list[str]] | None = None
+    lines: Sequence[str] = ()
 
 
-# From our layer, theirs (several, if ours fuses them), the arguments, and whether a suspicion will do.
-Judge = Callable[[Any, Sequence[Any], tuple[Any, ...], dict[str, Any], bool], Verdict]
+# From our layer, theirs (several, if ours fuses them) and the arguments.
+Judge = Callable[[Any, Sequence[Any], tuple[Any, ...], dict[str, Any]], LayerVerdict]
 
 
 @dataclass(eq=False)
@@ -115,7 +115,7 @@ class _Search:
             elif parent == name:
                 self._partners[pairs[name][0]] = name, list(pairs[name])
         self._covered = {other for _, others in self._partners.values() for other in others}
-        self._verdicts: dict[_Call, Verdict] = {}
+        self._verdicts: dict[_Call, LayerVerdict] = {}
         self._doubts: dict[_Call, str] = {}
 
     def locate(self) -> Location:
@@ -133,7 +133,7 @@ class _Search:
         lines = [
             f"first wrong layer: {name} ({type(self._ours[name]).__name__}), {which}, call {first.number} of {calls}"
         ]
-        lines += [f"  {line}".rstrip() for line in (verdict.lines or list)()]
+        lines += [f"  {line}".rstrip() for line in verdict.lines]
         if unjudged := self._unjudged(first):
             lines.append(f"  The fault may lie in a layer inside it that could not be judged: {unjudged}")
         elif first.children:
@@ -149,10 +149,7 @@ class _Search:
         if not wrong:  # a small layer's fault may be within the budget of the block around it
             wrong = [found for call in parent.below() if call not in self._doubts for found in self._wrong_among(call)]
         for call in dict.fromkeys(wrong):
-            if inner := list(self._innermost(call)):
-                yield from inner
-            elif self._is_wrong(call, surely=True):
-                yield call
+            yield from list(self._innermost(call)) or [call]
 
     def _wrong_among(self, parent: _Call) -> Iterator[_Call]:
         for position, call in enumerate(parent.children):
@@ -171,15 +168,12 @@ class _Search:
     def _has_partner(self, call: _Call) -> bool:
         return any(other.name in self._covered for other in (call, *call.below()))
 
-    def _is_wrong(self, call: _Call, *, surely: bool = False) -> bool:
-        """A suspicion will do for a block, unless it is to be blamed itself."""
-        if surely and call in self._verdicts and self._verdicts[call].is_wrong and not self._verdicts[call].lines:
-            del self._verdicts[call]
+    def _is_wrong(self, call: _Call) -> bool:
         if call not in self._verdicts and call not in self._doubts:
-            (name, others), may_suspect = self._partners[call.name], bool(call.children) and not surely
+            name, others = self._partners[call.name]
             try:
                 theirs = [self._theirs[other] for other in others]
-                self._verdicts[call] = self._judge(self._ours[name], theirs, call.args, call.kwargs, may_suspect)
+                self._verdicts[call] = self._judge(self._ours[name], theirs, call.args, call.kwargs)
             except Exception as error:
                 self._doubts[call] = described(error)
         return call in self._verdicts and self._verdicts[call].is_wrong

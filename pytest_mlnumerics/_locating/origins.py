@@ -15,8 +15,9 @@ import numpy as np
 from .. import _backends
 from .._backends.watching import Operation, Origins
 from .._core.dtypes import Array
+from .._core.exceptions import described
+from .._execution.keys import Key
 from .._execution.leaves import Leaf
-from .._execution.plan import described
 from .._execution.program import Program
 from .._execution.runs import seed
 from . import wording
@@ -31,19 +32,16 @@ class Origin:
     is_mask: bool = False  # an infinite argument, which is likely to be meant
 
 
-def began_at(program: Program, result: str, cotangents: Mapping[str, Array], excused: Array | None = None) -> Origin:
-    """`result` names an output or, with `cotangents`, an input whose gradient it is. This never raises.
-
-    Its elements in `excused` are rightly not finite.
-    """
+def began_at(program: Program, key: Key, cotangents: Mapping[str, Leaf], excused: Array | None = None) -> Origin:
+    """`key` names an output or a gradient, whose elements in `excused` are rightly not finite. This never raises."""
     try:
-        return _Search(program, result, cotangents, excused).origin()
+        return _Search(program, key.name, cotangents if key.is_derivative else {}, excused).origin()
     except Exception as error:
         return Origin(f"unknown, since tracing it failed ({described(error)})")
 
 
 class _Search:
-    def __init__(self, program: Program, result: str, cotangents: Mapping[str, Array], excused: Array | None) -> None:
+    def __init__(self, program: Program, result: str, cotangents: Mapping[str, Leaf], excused: Array | None) -> None:
         self._program, self._result, self._cotangents, self._excused = program, result, cotangents, excused
         self._found: dict[int, Origin] = {}  # by the number of the operation; an input's is negative
         self._healed: set[int] = set()
@@ -92,8 +90,8 @@ class _Search:
         if not self._cotangents:
             return [program.outputs(arrays)[self._result]]
         outputs, pullback = program.vjp(arrays)
-        likes = (Leaf(name, self._cotangents[name], *_form(program, y)) for name, y in outputs.items())
-        gradients = pullback([seed(program, like, like.values) for like in likes])
+        likes = (Leaf(name, self._cotangents[name].values, *_form(program, y)) for name, y in outputs.items())
+        gradients = pullback([seed(program, like, like) for like in likes])
         return [g for i, g in zip(program.checked, gradients, strict=True) if program.inputs[i].name == self._result]
 
     def _of_input(self, number: int, leaf: Leaf) -> Origins:

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import pytest
+from pytest_mlnumerics._numerics.probe import Probe
 
 from pytest_mlnumerics._core.dtypes import FLOAT32, FLOAT64, as_dtype
 from pytest_mlnumerics._numerics import budget, nearby
 from pytest_mlnumerics._numerics.differences import Rounding, ladder, slopes
 from pytest_mlnumerics._numerics.noise import noise
-from pytest_mlnumerics._numerics.probe import Probe
 
 LIMITS = budget.Limits(FLOAT32, 1.0, True)
 SAMPLES = 2 * nearby.PAIRS

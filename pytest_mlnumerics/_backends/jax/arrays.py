@@ -65,7 +65,7 @@ class JaxArrays(Arrays):
         return array.sharding if _has_data(array) and array.committed else None
 
     def replicas(self, arrays: Sequence[Any]) -> list[Any]:
-        with self.wide():  # or a float64 array would be narrowed
+        with self.wide(), jax.ensure_compile_time_eval():  # or a float64 array is narrowed, and a key is traced
             return [array.copy() for array in arrays]
 
     def from_number(self, value: complex) -> Any:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..._core.dtypes import Array
+from ..._core.exceptions import call_user
 from ..protocols import Autodiff, Flat, Module, Pullback
 from . import modules
 
@@ -25,11 +26,16 @@ class JaxAutodiff(Autodiff):
     differentiates_numbers = True
 
     def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
-        outputs, pullback = jax.vjp(function, list(inputs))
-        return outputs, lambda cotangents: list(pullback(list(cotangents))[0])
+        outputs, pullback = call_user(jax.vjp, function, list(inputs))
+
+        def gradients(cotangents: Sequence[Any]) -> list[Any]:
+            alike = [u if u.dtype == y.dtype else u.astype(y.dtype) for u, y in zip(cotangents, outputs, strict=True)]
+            return list(call_user(pullback, alike)[0])
+
+        return outputs, gradients
 
     def jvp(self, function: Flat, inputs: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        outputs, found = jax.jvp(function, (list(inputs),), (list(tangents),))
+        outputs, found = call_user(jax.jvp, function, (list(inputs),), (list(tangents),))
         return outputs, found
 
     def lacks_mode(self, error: Exception) -> bool:
@@ -56,7 +62,10 @@ class JaxAutodiff(Autodiff):
         )
 
     def over_batch(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda first, batch, *args, **kwargs: jax.vmap(lambda x: function(first, x, *args, **kwargs))(batch)
+        def mapped(first: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return call_user(jax.vmap(lambda x: function(first, x, *args, **kwargs)), batch)
+
+        return mapped
 
     def no_tangent(self, leaf: Any) -> Any:
         return np.zeros(np.shape(leaf), jax.dtypes.float0)

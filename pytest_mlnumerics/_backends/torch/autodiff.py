@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from ..._core.exceptions import call_user
 from ..protocols import Autodiff, Flat, Module, Pullback, Randomness
 from .modules import TorchModule
 
@@ -59,7 +60,8 @@ class TorchAutodiff(Autodiff):
                 return [None] * len(inputs)
             ys, us = zip(*live, strict=True)
             nested = any(u.requires_grad for u in cotangents)
-            return list(torch.autograd.grad(ys, inputs, us, twice or nested, allow_unused=True, create_graph=nested))
+            options = {"retain_graph": twice or nested, "create_graph": nested, "allow_unused": True}
+            return list(call_user(torch.autograd.grad, ys, inputs, us, **options))
 
         return outputs, pullback
 

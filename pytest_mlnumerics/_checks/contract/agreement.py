@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..._compare.engine import make_options
 from ..._compare.report import details, summary
-from ..._core.dtypes import Array
+from ..._execution.keys import Key, Results
 from ..._execution.leaves import Leaf, coarsest, differing_bits
-from ..._judging.judge import WRONG, Standard, judge
-from ..._judging.sampling import Experiment, Runner
-from ..._judging.variants import GRADIENT
-from ..._judging.wording import mismatch_of
-from ..._numerics.nearby import Input
-from .trials import INCOMING, Case, Outcome, Scenario, run
+from ..._execution.sampling import Run
+from ..._judging.findings import Allowance, Expectation, Standard, not_passed, wrong
+from ..._judging.judge import judge
+from ..._judging.wording import DOUBTS, mismatch_of
+from .trials import Case, Outcome, run
 
 
 class Broken(Exception):
-    def __init__(self, clause: str, which: str, headline: str, *lines: str) -> None:
+    def __init__(self, clause: str, which: str, headline: str, *lines: str, doubt: str | None = None) -> None:
         super().__init__(headline)
-        self.clause, self.which, self.headline, self.lines = clause, which, headline, lines
-
-
-def plainly(case: Case) -> Mapping[str, Leaf]:
-    return run(case).results
+        self.clause, self.which, self.headline, self.lines, self.doubt = clause, which, headline, lines, doubt
 
 
 @dataclass(frozen=True)
@@ -32,62 +26,49 @@ class Contract:
     """A case, its plain results, and what the clauses have had to leave out."""
 
     case: Case
-    plain: Mapping[str, Leaf]
+    plain: Results
     deterministic: bool
     is_random: bool
     hides_draws: bool  # in a kernel, where the guard cannot make them independent of the layout
     left_out: frozenset[str]  # the clauses that the caller skips
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def require_clean(self, outcome: Outcome, clause: str | None = None, when: str = "") -> Mapping[str, Leaf]:
+    def require_clean(self, outcome: Outcome, clause: str | None = None, when: str = "") -> Results:
         """The results, unless memory was misused. If that happens only `when` a `clause` is tried, that is to blame."""
         for own, which, fault in outcome.faults:
             if own not in self.left_out:
                 raise Broken(clause or own, which, f"{when}, {fault}" if when else fault)
         return outcome.results
 
-    def require_agreement(
-        self,
-        clause: str,
-        when: str,
-        scenario: Scenario,
-        plain: Scenario | None = None,
-        found: Mapping[str, Leaf] | None = None,
-    ) -> None:
-        """`found` is the scenario's result, if that is known already."""
+    def on(self, case: Case) -> Contract:
+        """The same contract for other values."""
+        return replace(self, case=case, plain=run(case).results)
+
+    def require_agreement(self, clause: str, when: str, found: Results) -> None:
+        """`found` must be the plain results, but for the function's own rounding."""
         __tracebackhide__ = True
-        found = scenario(self.case) if found is None else found
-        expected = self.plain if plain is None else plain(self.case)
-        changes = {name: text for name, leaf in found.items() if (text := differing_bits(leaf, expected[name], name))}
-        for name, text in changes.items():
-            if (
-                self.deterministic
-                or not found[name].dtype.inexact
-                or found[name].values.shape != expected[name].values.shape
-            ):
-                raise Broken(clause, _pass_of(name), f"{when}, {text}")
-        if not changes:
-            return
-        options, dtype = make_options(), coarsest([*self.case.program.inputs, *found.values()])
-        standard = Standard(lambda leaf: (dtype, options.tolerance(dtype, leaf.device or "cpu")), dtype, equal_nan=True)
-        moved = {x.name: x for x in self.case.program.inputs} | {
-            INCOMING.format(n): u for n, u in self.case.seeds.items()
+        changes = {
+            key: text for key, leaf in found.items() if (text := differing_bits(leaf, self.plain[key], str(key)))
         }
-        inputs = [Input(x.values, x.dtype, dtype.eps, x.role == "seed") for x in moved.values()]
+        for key, text in changes.items():
+            is_alike = (
+                found[key].values.shape == self.plain[key].values.shape and found[key].dtype is self.plain[key].dtype
+            )
+            if self.deterministic or not is_alike or not found[key].dtype.inexact:
+                raise Broken(clause, _pass_of(key), f"{when}, {text}")
+        dtype = coarsest([*self.case.program.inputs, *found.values()])
 
-        def runner(way: Scenario) -> Runner:
-            def results(values: Sequence[Array]) -> Mapping[str, Leaf]:
-                return way(self.case.changed({name: {"values": x} for name, x in zip(moved, values, strict=True)}))
+        def allowance(leaf: Leaf) -> Allowance:
+            return Allowance(dtype, make_options().tolerance(dtype, leaf.device or "cpu"))
 
-            return results
-
-        experiment = Experiment(inputs, runner(scenario), runner(plain or plainly), dtype) if inputs else None
-        for name, finding in judge(found, {name: expected[name] for name in changes}, standard, experiment).items():
-            if finding.status == WRONG:
-                mismatch = mismatch_of(finding)
-                lines = [line.strip() for line in details(mismatch, "plus its own rounding noise")[2:]]
-                raise Broken(clause, _pass_of(name), f"{when}, {name} changes: {summary(mismatch)}", *lines)
+        expected = Expectation(Run(self.case.program, None, self.case.seeds), self.plain)
+        findings = judge({key: found[key] for key in changes}, expected, Standard(allowance, dtype, equal_nan=True))
+        for key, finding in (wrong(findings) or not_passed(findings)).items():
+            mismatch = mismatch_of(finding)
+            lines = [line.strip() for line in details(mismatch, "plus its own rounding noise")[2:]]
+            doubt = None if wrong(findings) else DOUBTS[finding.verdict]
+            raise Broken(clause, _pass_of(key), f"{when}, {key} changes: {summary(mismatch)}", *lines, doubt=doubt)
 
 
-def _pass_of(name: str) -> str:
-    return "backward" if name.startswith(GRADIENT.format("")) else "forward"
+def _pass_of(key: Key) -> str:
+    return "backward" if key.is_derivative else "forward"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..._core.dtypes import Array, widen
+from ..._core.exceptions import described
+from ..._execution.keys import Key, Kind, Results
 from ..._execution.leaves import Leaf
-from ..._execution.plan import described
-from ..._judging.variants import GRADIENT
 from .agreement import Broken, Contract
 from .trials import INCOMING, Case, run
 
@@ -47,7 +46,7 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
     case = contract.case
     first, axis = next(iter(arguments.items()))
     size = case.tensors[first].values.shape[axis]
-    rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.startswith("output")}
+    rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.kind is Kind.OUTPUT}
     subsets = [rows[: size - 1], rows[-1:]] if size > 2 else [rows[-1:]]
     try:
         fewer = run(_rows(replace(case, seeds={}), arguments, subsets[0])).results
@@ -61,33 +60,23 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
         contract.skipped["batch"] = "no output has the axis"
         return
     # A mean over the rows rightly depends on their number, so its gradient is left out too.
+    batched = {key.name: axis for key, axis in results.items()}
     unbatched = {
-        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.seeds.items() if n not in results
+        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.seeds.items() if n not in batched
     }
     if unbatched:
-        contract = replace(contract, case=case.changed(unbatched), plain=run(case.changed(unbatched)).results)
-    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in results.items() if name in case.seeds}}
-    results |= {
-        GRADIENT.format(name): axis for name, axis in arguments.items() if GRADIENT.format(name) in contract.plain
-    }
-
-    def plain(kept: Array, case: Case) -> Mapping[str, Leaf]:
-        return _taken(contract.plain if case is contract.case else run(case).results, results, kept)
-
-    def among_others(kept: Array, case: Case) -> Mapping[str, Leaf]:
-        return _taken(run(_replaced(case, inputs, kept)).results, results, kept)
-
-    def alone(kept: Array, case: Case) -> Mapping[str, Leaf]:
-        found = contract.require_clean(run(_rows(case, inputs, kept)), "batch", f"with {kept.size} of {size} rows")
-        return {name: found[name] for name in results}
-
+        contract = contract.on(case := case.changed(unbatched))
+    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in batched.items() if name in case.seeds}}
+    results |= {key: axis for name, axis in arguments.items() if (key := Key(Kind.GRADIENT, name)) in contract.plain}
     for kept in (rows[::2], rows[1::2]):
-        scenario, expected = functools.partial(among_others, kept), functools.partial(plain, kept)
-        contract.require_agreement("batch", f"in rows {kept[0]}::2, when the other rows change", scenario, expected)
+        found = _taken(run(_replaced(case, inputs, kept)).results, results, kept)
+        when = f"in rows {kept[0]}::2, when the other rows change"
+        contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
     for kept in subsets:
-        scenario, expected = functools.partial(alone, kept), functools.partial(plain, kept)
+        when = f"with {kept.size} of {size} rows"
         try:
-            contract.require_agreement("batch", f"with {kept.size} of {size} rows", scenario, expected)
+            found = contract.require_clean(run(_rows(case, inputs, kept)), "batch", when)
+            contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
         except Exception as error:
             if isinstance(error, Broken) and not contract.is_random:
                 raise
@@ -119,5 +108,13 @@ def _replaced(case: Case, axes: Mapping[str, int], kept: Array) -> Case:
     return case.changed(changes)
 
 
-def _taken(results: Mapping[str, Leaf], axes: Mapping[str, int], kept: Array) -> dict[str, Leaf]:
-    return {name: replace(results[name], values=results[name].values.take(kept, axis)) for name, axis in axes.items()}
+def _taken(results: Results, axes: Mapping[Key, int], kept: Array) -> Results:
+    return {key: replace(results[key], values=results[key].values.take(kept, axis)) for key, axis in axes.items()}
+
+
+def _put_back(found: Results, plain: Results, axes: Mapping[Key, int], kept: Array) -> Results:
+    """The plain results, with the rows that were found in their places."""
+    whole = {key: replace(plain[key], values=plain[key].values.copy()) for key in axes}
+    for key, axis in axes.items():
+        np.moveaxis(whole[key].values, axis, 0)[kept] = np.moveaxis(found[key].values, axis, 0)
+    return whole

@@ -9,11 +9,13 @@ from typing import Any
 
 from ... import _backends
 from ..._core.arguments import check_name, checked_flag
+from ..._core.errors import InconclusiveCheck
+from ..._core.exceptions import described
 from ..._execution.checking import checking, counted
+from ..._execution.cotangents import cotangents_of
 from ..._execution.leaves import Selectors, selected
-from ..._execution.plan import Plan, described, is_random, make_plan
-from ..._execution.prepare import Request
-from ..._judging.variants import cotangents_of
+from ..._execution.plan import Plan, is_random, make_plan
+from ..._execution.prepare import Request, Way
 from .agreement import Broken, Contract
 from .batch import batch_axes, check_batch
 from .layouts import check_layouts, check_offsets
@@ -57,7 +59,7 @@ def check_contract(
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking("check_contract"):
         first = Outcome()
-        plan = make_plan(request, region=functools.partial(guarding_call, first))
+        plan = make_plan(request, Way(request.framework, region=functools.partial(guarding_call, first)))
         plan = replace(plan, program=replace(plan.program, region=None))
         case, outcome, skipped = _first_run(plan, mutates)
         outcome.faults[:0] = first.faults
@@ -92,6 +94,8 @@ def check_contract(
             if case.seeds and not case.program.autodiff.is_enabled():
                 _check_without_gradients(contract, [step for clause, step in steps if clause in CLAUSES[:2]])
         except Broken as error:
+            if error.doubt:
+                raise InconclusiveCheck(f"check_contract is inconclusive: {error.headline}. {error.doubt}") from None
             headline = f"check_contract: {error.clause} is broken in the {error.which} pass: {error.headline}"
             raise AssertionError("\n  ".join([headline, *error.lines])) from None
         skipped = (
@@ -105,7 +109,7 @@ def _first_run(plan: Plan, mutates: Selectors) -> tuple[Case, Outcome, dict[str,
     __tracebackhide__ = True
     program = plan.program
     written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
-    if not plan.first.outputs and not written and not any(map(_backends.owner, plan.first.others.values())):
+    if not plan.first.outputs and not written and not plan.first.integers:
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
     seeds = cotangents_of(plan.first.outputs)
     why = "nothing in it has a gradient"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
+from ..._core.exceptions import described
 from ..._core.layouts import LAYOUTS, FarLayout, Layout, named_layout
+from ..._execution.keys import Kind, Results
 from ..._execution.leaves import Leaf, differing_bits
-from ..._execution.plan import described
 from .agreement import Broken, Contract
 from .trials import CLEAN, Case, run
 
@@ -57,25 +57,24 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
     when = " and ".join(f"{name} is {label}" for name, (label, _) in itertools.islice(layouts.items(), 4))
     alone = [{name: layout} for name, layout in layouts.items()] if len(layouts) > 1 else []
     fills = CLEAN if clause == "layouts" else None  # a fence would touch every page between the elements
-    laid_out = functools.partial(_laid_out, layouts)
+    has_repeats = any(label == "expanded" for label, _ in layouts.values())
     try:
-        outcome = run(laid_out(contract.case), fills)
-        plain = _with_repeats(layouts, contract.case)
+        outcome = run(_laid_out(layouts, contract.case), fills)
+        # An expanded tensor repeats some values in place of others, so it needs plain results of its own.
+        plain = contract.on(_laid_out(layouts, contract.case, values_only=True)) if has_repeats else contract
     except Exception as error:
         if not alone:
             contract.skipped[f"{clause}: {when}"] = f"it is refused ({described(error)})"
         return any([_try(contract, clause, one) for one in alone])  # noqa: C419  (each must be tried)
     try:
         found = contract.require_clean(outcome, clause, f"when {when}")
-        contract.require_agreement(
-            clause, f"when {when}", lambda case: run(laid_out(case), fills).results, plain, found
-        )
+        plain.require_agreement(clause, f"when {when}", found)
     except Broken:
         if contract.hides_draws and not outcome.faults:
             way_out = "To tell, pass its seed as an integer argument, or switch the draws off"
             contract.skipped.setdefault(clause, f"results change when {when}, but so may its random draws. {way_out}")
             return False
-        if plain is not None and not outcome.faults and _only_indices_differ(outcome.results, plain(contract.case)):
+        if has_repeats and not outcome.faults and _only_indices_differ(outcome.results, plain.plain):
             contract.skipped[f"{clause}: {when}"] = "its repeated elements tie, and the function picks others of them"
             return False
         for one in alone:
@@ -84,8 +83,8 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
     return True
 
 
-def _only_indices_differ(found: Mapping[str, Leaf], plain: Mapping[str, Leaf]) -> bool:
-    differing = [y for name, y in found.items() if name.startswith("output") and differing_bits(y, plain[name])]
+def _only_indices_differ(found: Results, plain: Results) -> bool:
+    differing = [y for name, y in found.items() if name.kind is Kind.OUTPUT and differing_bits(y, plain[name])]
     return bool(differing) and not any(y.dtype.inexact for y in differing)
 
 
@@ -96,13 +95,3 @@ def _laid_out(layouts: Mapping[str, tuple[str, Layout]], case: Case, *, values_o
         held = layout.view(layout.fill(values)).copy() if label == "expanded" else values
         changes[name] = {"values": held, "layout": None if values_only else layout}
     return case.changed(changes)
-
-
-def _with_repeats(
-    layouts: Mapping[str, tuple[str, Layout]], given: Case
-) -> Callable[[Case], Mapping[str, Leaf]] | None:
-    """An expanded tensor repeats some values in place of others, so it needs plain results of its own."""
-    if all(label != "expanded" for label, _ in layouts.values()):
-        return None
-    known = run(_laid_out(layouts, given, values_only=True)).results
-    return lambda case: known if case is given else run(_laid_out(layouts, case, values_only=True)).results

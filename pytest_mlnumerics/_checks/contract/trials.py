@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from ... import _backends
 from ..._backends import output_trees, owner
 from ..._backends.watching import Fills, Guard
 from ..._core.trees import render
+from ..._execution.keys import Key, Kind, Results, keyed
 from ..._execution.leaves import Leaf, differing_bits
 from ..._execution.program import Bound, Program, floating
 from ..._execution.runs import derivative
-from ..._judging.variants import GRADIENT, WRITTEN
 
 INCOMING = "the incoming gradient for {}"
 CLEAN = Fills(0, 0)
@@ -52,7 +52,7 @@ class Case:
 
 @dataclass
 class Outcome:
-    results: dict[str, Leaf] = field(default_factory=dict)
+    results: Results = field(default_factory=dict)
     faults: list[tuple[str, str, str]] = field(default_factory=list)  # each with its clause and its pass
     unseen: list[str] = field(default_factory=list)  # why the guard may have missed something
     has_gradients: bool = False
@@ -71,8 +71,8 @@ class Trial:
             state.rewind()
         arrays = program.build(program.values, None, differentiated=bool(case.seeds))
         self._given: dict[str, Any] = {}
-        self.returned: dict[str, Any] = {}
-        self.gradients: dict[str, Any] = {}
+        self.returned: dict[Any, Any] = {}
+        self.gradients: dict[Key, Any] = {}
 
         def forward(checked: Sequence[Any]) -> list[Any]:
             merged = dict(enumerate(arrays)) | dict(zip(program.checked, checked, strict=False))
@@ -93,13 +93,14 @@ class Trial:
             )
         else:
             forward(())
-        results = {name: Leaf.of(name, y) for name, y in self.returned.items()}
-        self.outcome.results |= results | {
-            WRITTEN.format(n): Leaf.of(n, x) for n, x in self._given.items() if n in case.mutates
-        }
+        self.returned = {Key(Kind.OUTPUT, name): y for name, y in self.returned.items()}
+        self.outcome.results |= {key: Leaf.of(key.name, y) for key, y in self.returned.items()}
+        self.outcome.results |= keyed(
+            Kind.WRITTEN, {n: Leaf.of(n, x) for n, x in self._given.items() if n in case.mutates}
+        )
         self._look("forward", self.returned, {})
 
-    def backward(self) -> dict[str, Leaf]:
+    def backward(self) -> Results:
         __tracebackhide__ = True
         case, program = self._case, self._case.program
         if not case.seeds:
@@ -111,7 +112,8 @@ class Trial:
             self._guard.adopt(array, name)
         leaves = [program.inputs[index] for index in program.checked]
         gradients = {
-            GRADIENT.format(x.name): (x, g) for x, g in zip(leaves, self._pullback(list(seeds.values())), strict=True)
+            Key(Kind.GRADIENT, x.name): (x, g)
+            for x, g in zip(leaves, self._pullback(list(seeds.values())), strict=True)
         }
         found = {name: derivative(leaf, gradient) for name, (leaf, gradient) in gradients.items()}
         self.gradients = {name: gradient for name, (_, gradient) in gradients.items() if gradient is not None}
@@ -120,7 +122,7 @@ class Trial:
         self.outcome.results |= found
         return found
 
-    def _look(self, which: str, produced: Mapping[str, Any], seeds: Mapping[str, Any]) -> None:
+    def _look(self, which: str, produced: Mapping[Key, Any], seeds: Mapping[str, Any]) -> None:
         outcome, case = self.outcome, self._case
         outcome.faults += [("bounds", which, fault) for fault in self._guard.faults()]
         outcome.unseen += [
@@ -159,6 +161,3 @@ def run(case: Case, fills: Fills | None = CLEAN) -> Outcome:
         trial.outcome.unseen += guard.blind
         trial.outcome.drew, trial.outcome.drew_seed = guard.saw_draws, guard.saw_seed
         return trial.outcome
-
-
-Scenario = Callable[[Case], Mapping[str, Leaf]]

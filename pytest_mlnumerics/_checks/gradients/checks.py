@@ -15,22 +15,25 @@ from ..._compare.margin import Margin
 from ..._compare.report import report
 from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
+from ..._core.dtypes import as_precision
 from ..._core.errors import InconclusiveCheck
+from ..._core.exceptions import described, first_supported
 from ..._core.tolerances import Amount, checked_amount
 from ..._execution.checking import checking, counted
+from ..._execution.cotangents import cotangents_of
+from ..._execution.keys import Key, Kind
 from ..._execution.leaves import Selectors
-from ..._execution.plan import Plan, described, first_that_works, make_plan
-from ..._execution.prepare import Request
+from ..._execution.plan import Plan, make_plan
+from ..._execution.prepare import Request, Way
 from ..._execution.program import named_leaves
 from ..._execution.runs import backward
-from ..._judging.variants import cotangents_of
 from ..._locating.origins import began_at
 from .derived import WithRule
 from .orders import MODES, GradientCheck, GradResult
 from .point import Point
 from .rules import CannotTell, Settings, WrongDerivative
 
-OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0}
+OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0, "precision": None}
 _UNSET: Any = object()  # so that a marker's options can be the defaults
 
 
@@ -44,6 +47,7 @@ def check_grads(
     eps: float | None = _UNSET,
     *,
     seed: int = _UNSET,
+    precision: Any = _UNSET,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
@@ -57,7 +61,15 @@ def check_grads(
     derivative, and `InconclusiveCheck` if it cannot tell. A `gradcheck` marker's options replace the defaults.
     """
     __tracebackhide__ = True
-    given = {"order": order, "modes": modes, "atol": atol, "rtol": rtol, "eps": eps, "seed": seed}
+    given = {
+        "order": order,
+        "modes": modes,
+        "atol": atol,
+        "rtol": rtol,
+        "eps": eps,
+        "seed": seed,
+        "precision": precision,
+    }
     options = OPTIONS | scope.current.gradcheck_defaults | {k: v for k, v in given.items() if v is not _UNSET}
     order, modes, settings = checked_options(**options)
     request = Request.of(f, args, kwargs, wrt, outputs)
@@ -67,7 +79,9 @@ def check_grads(
         result = _run("check_grads", plan, GradientCheck(settings, order, modes))
         if plan.program.has_aliases:  # gradients that are swapped between two arguments add up to the right one
             apart = _run(
-                "check_grads, with equal arguments passed apart", plan.apart(), GradientCheck(settings, order, modes)
+                "check_grads, with equal arguments passed apart",
+                plan.unaliased(),
+                GradientCheck(settings, order, modes),
             )
             resolution = max(result.resolution, apart.resolution)
             result = replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
@@ -103,7 +117,7 @@ def check_vjp(
 
 
 def checked_options(
-    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any
+    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any = None
 ) -> tuple[int, tuple[str, ...] | None, Settings]:
     order, seed = checked_int("order", order, 1), checked_int("seed", seed, 0)
     if modes is not None:
@@ -115,7 +129,11 @@ def checked_options(
     if eps is not None and not (eps := checked_number("eps", eps)):
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
     rng = np.random.default_rng(seed)
-    return order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng)
+    return (
+        order,
+        modes,
+        Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng, as_precision(precision)),
+    )
 
 
 def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err_msg: str) -> GradResult:
@@ -123,16 +141,17 @@ def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err
     name, request = "check_vjp" if mode == "rev" else "check_jvp", Request.of(f, args)
     title = f"{err_msg}\n{name}" if err_msg else name
 
-    def with_rule(way: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:
+    def with_rule(way: Way) -> tuple[Plan, dict[str, Any]]:
         __tracebackhide__ = True
-        plan = make_plan(request, numbers=request.framework != "torch", apart=True, **way)
+        plan = make_plan(request, way)
         plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
         return plan, {name: y.values for name, y in Point(plan.program, None).answer(mode, {}).outputs.items()}
 
     with checking(name):
         scope.current.gradient_checks += 1
         in_jax = request.framework != "torch" and _backends.installed("jax")
-        plan, returned = first_that_works([{}, {"framework": "jax", "convert": True}][: 1 + in_jax], with_rule)
+        way = Way(request.framework, numbers=request.framework != "torch", unaliased=True)
+        plan, returned = first_supported([way, replace(way, framework="jax", convert=True)][: 1 + in_jax], with_rule)
         result = _run(title, plan, GradientCheck(settings, 1, (mode,)))
         expected = {name: y.values for name, y in plan.first.outputs.items()}
         options = make_options(settings.rtol, settings.atol, check_dtype=False)
@@ -151,13 +170,13 @@ def _differentiable_plan(request: Request) -> Plan:
         )
     _backends.arrays("jax")  # loads it
     if not any(type(leaf) in (float, complex) for _, leaf in named_leaves(request.args, request.kwargs)):
-        return _with_inputs(make_plan(request, "jax"))
+        return _with_inputs(make_plan(request, Way("jax")))
     try:
-        plan = make_plan(request, "jax", numbers=True)
-        first_that_works(MODES, lambda mode: Point(plan.program, None).answer(mode, {}))
+        plan = make_plan(request, Way("jax", numbers=True))
+        first_supported(MODES, lambda mode: Point(plan.program, None).answer(mode, {}))
         return _with_inputs(plan)
     except Exception as error:  # the Python floats may be settings, which the function cannot take as arrays
-        plan = make_plan(request, "jax")
+        plan = make_plan(request, Way("jax"))
         if not plan.program.checked:
             raise
         why = f"the function cannot take them as arrays ({described(error)})"
@@ -175,12 +194,12 @@ def _origin(plan: Plan) -> str | None:
     program, outputs = plan.program, plan.first.outputs
     for name, y in outputs.items():
         if not (np.isfinite(y.values) | (masked := y.values == -np.inf)).all():
-            return began_at(program, name, {}, masked).text
-    cotangents = {name: u.values for name, u in cotangents_of(outputs).items()}
+            return began_at(program, Key(Kind.OUTPUT, name), {}, masked).text
+    cotangents = cotangents_of(outputs)
     with contextlib.suppress(Exception):  # there may be no backward pass
         for name, gradient in backward(program, cotangents).gradients.items():
             if not np.isfinite(gradient.values).all():
-                return began_at(program, name, cotangents).text
+                return began_at(program, Key(Kind.GRADIENT, name), cotangents).text
     return None
 
 

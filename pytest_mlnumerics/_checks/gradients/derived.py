@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..._backends import argument_trees, output_trees
+from ..._core.exceptions import call_user
 from ..._core.trees import Path, render
+from ..._execution.cotangents import random_factors
 from ..._execution.leaves import Leaf
 from ..._execution.program import Place, Program, floating, named_leaves
-from ..._numerics.nearby import random_factors
 
 
 def _fields(program: Program) -> dict[str, Any]:
@@ -73,14 +74,16 @@ class WithRule(Program):
         def tangent_of(place: Place, leaf: Any) -> Any:
             return by_key[place.key] if place.key in by_key else self._no_tangent(leaf)
 
-        result = self.rule(self.bind(arrays).args, self.map_arguments(tangent_of)[0])
+        result = call_user(self.rule, self.bind(arrays).args, self.map_arguments(tangent_of)[0])
         output, tangent = _pair(result, "f_jvp must return (output, tangent)")
         outputs = floating(output)
         found = {f"output{render(path)}": leaf for path, leaf in output_trees.leaves(tangent)}
         return outputs, _picked(found, list(outputs), "f_jvp")
 
-    def vjp(self, arrays: Sequence[Any]) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
-        output, pullback = _pair(self.rule(*self.bind(arrays).args), "f_vjp must return (output, pullback)")
+    def vjp(
+        self, arrays: Sequence[Any], *, twice: bool = False
+    ) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
+        output, pullback = _pair(call_user(self.rule, *self.bind(arrays).args), "f_vjp must return (output, pullback)")
         outputs = floating(output)
 
         def gradients(cotangents: Sequence[Any]) -> list[Any]:
@@ -89,7 +92,7 @@ class WithRule(Program):
             def cotangent(path: Path, leaf: Any) -> Any:
                 return by_name.get(f"output{render(path)}", self._no_tangent(leaf))
 
-            found = pullback(output_trees.map(cotangent, output))
+            found = call_user(pullback, output_trees.map(cotangent, output))
             named = dict(named_leaves(found if isinstance(found, tuple | list) else (found,), {}))
             return _picked(named, [self.inputs[index].name for index in self.checked], "the pullback")
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._core.dtypes import FLOAT64, Array
-from ..._numerics.budget import COARSEST
+from ..._execution.cotangents import random_factors
+from ..._numerics.budget import GROSS
 from ..._numerics.differences import QUICK_LADDER, Slopes, direction, typical_size
-from ..._numerics.nearby import random_factors
 from . import search
 from .point import Point, element_name, flat, unflat
 from .rounding import NOT_FLOAT64
@@ -84,7 +84,7 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
             except WrongDerivative as error:
                 error.lines += ("The arguments lie on a kink; this was found at values 0.1% away from them.",)
                 raise
-    if resolution <= COARSEST:
+    if resolution <= GROSS:
         return resolution
     if not entangled and examination.is_zero():
         return 0.0
@@ -101,7 +101,10 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
 def _nudge(values: Array, settings: Settings) -> Array:
     vector = flat(values)
     along = direction(vector, random_factors(settings.rng, vector), FLOAT64, relative=True)
-    return unflat(vector + along * settings.rng.uniform(_NUDGE / 2, _NUDGE, vector.size), values)
+    along *= settings.rng.uniform(_NUDGE / 2, _NUDGE, vector.size)
+    if vector.size and vector.min() >= 0 and vector.max() <= 1:  # a probability stays one
+        along[(vector + along < 0) | (vector + along > 1)] *= -1
+    return unflat(vector + along, values)
 
 
 class _Examination:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
+from ..._execution.cotangents import random_factors
 from ..._numerics.differences import direction, typical_size
-from ..._numerics.nearby import random_factors
 from .point import Point, flat
 from .rules import norm
 from .search import SCREEN_LIMIT

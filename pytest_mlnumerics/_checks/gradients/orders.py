@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, DType
+from ..._core.exceptions import Unsupported, attempt, described
 from ..._execution.connection import require_connection
+from ..._execution.keys import Key, Kind
 from ..._execution.leaves import Leaf
-from ..._execution.plan import described, widest
+from ..._execution.plan import wider_precisions
 from ..._execution.program import Program
 from ..._execution.runs import Backward, Call
+from ..._execution.sampling import Run
 from . import joint
 from .derived import Derivative, WithRule
 from .formula import check_formula
@@ -59,7 +62,7 @@ class GradientCheck:
             if np.isnan(leaf.values).any():
                 name = element_name(leaf, int(np.isnan(flat(leaf.values)).argmax()))
                 raise CannotTell(f"{name} is NaN; pass arguments without NaN")
-        own = Point(program, None)
+        own = Point(program, None, inside=self.settings.precision)
         if not own.base.size:
             raise ValueError("nothing to differentiate: the function returns no floating element")
         level: _Level = [(own, (), self._supported(own, self.modes or MODES, ()))]
@@ -120,7 +123,9 @@ class GradientCheck:
                 wanted = ["rev"] if "fwd" in longer and not nests else list(modes)
                 try:
                     with _naming(longer):
-                        derived = Point(Derivative.of(own.program, own.outputs, mode, self.settings.rng), None)
+                        derived = Point(
+                            Derivative.of(own.program, own.outputs, mode, self.settings.rng), None, inside=own.inside
+                        )
                         following.append((derived, longer, self._supported(derived, wanted, longer)))
                 except WrongDerivative as error:
                     if self.modes is not None:
@@ -131,11 +136,25 @@ class GradientCheck:
         return following
 
     def _check(self, own: Point, exercises: dict[str, Exercise]) -> None:
-        widened, refusals = widest(own.program, lambda precision: _widened(own, precision, exercises))
-        wide, wide_exercises = widened or (None, {})
-        if refusals:
-            why = f"the function refuses that dtype ({described(refusals['float64'])})"
-            self.skipped["differences in float64"] = why
+        try:
+            self._check_once(own, exercises)
+        except WrongDerivative:
+            # Only now is it worth finding out what the function computes in.
+            outputs = [Key(Kind.OUTPUT, y.name) for y in own.outputs]
+            inside = Run(own.program, None, own.seeds(np.zeros(own.base.size))).computes_in(outputs)
+            if own.inside or inside.eps <= max(own.coarsest.eps, FLOAT32.eps):
+                raise
+            self._check_once(Point(own.program, None, inside=inside), exercises)
+
+    def _check_once(self, own: Point, exercises: dict[str, Exercise]) -> None:
+        wide, wide_exercises = None, {}
+        for precision in wider_precisions(own.program):
+            found = attempt(_widened, own, precision, exercises)
+            if found is not None and not isinstance(found, Unsupported):
+                wide, wide_exercises = found
+                break
+            why = f"the function refuses that dtype ({found or 'its outputs have other shapes'})"
+            self.skipped.setdefault("differences in float64", why)
         check_outputs(own, wide)
         modes = sorted(exercises, reverse=True)  # a wrong backward pass is the likelier news
         verified = False
@@ -146,17 +165,29 @@ class GradientCheck:
                 for mode in modes:
                     both = exercises[mode], wide_exercises[mode]
                     self.used = max(self.used, check_precision(own, wide, mode, both, self.settings, self.skipped))
-            except (WrongDerivative, CannotTell):
-                if not outputs_differ(own, wide, grossly=not verified):
+            except (WrongDerivative, CannotTell) as error:
+                if getattr(error, "is_explained", False) or not outputs_differ(own, wide, grossly=not verified):
                     raise
                 why = f"the function itself differs in {wide.precision}, as with a default eps or random draws"
                 self.skipped["differences in float64"], wide = why, None
         if wide is None:
             self._check_formula(own, modes)
         if "rev" in modes and own.program.arrays.has_layouts:
-            check_layouts(own, self.settings)
+            check_layouts(own, exercises["rev"])
 
     def _check_formula(self, point: Point, modes: list[str]) -> None:
+        try:
+            self._check_formula_once(point, modes)
+        except (WrongDerivative, CannotTell):
+            # At a kink on 0 or 1 a right gradient may be the slope outside, which only a CPU can safely be asked for.
+            edges = [i for i in point.probabilities if np.isin(point.values[i], (0, 1)).any()]
+            if not edges or any((point.program.inputs[i].device or "cpu") != "cpu" for i in edges):
+                raise
+            unbounded = Point(point.program, point.precision, inside=point.inside)
+            unbounded.is_bounded = False
+            self._check_formula_once(unbounded, modes)
+
+    def _check_formula_once(self, point: Point, modes: list[str]) -> None:
         checked = [index for index in point.program.checked if np.isfinite(point.values[index]).any()]
         if not checked:
             raise CannotTell("every argument is infinite; pass finite ones")
@@ -175,10 +206,10 @@ class GradientCheck:
             raise undecided
 
 
-def _widened(own: Point, precision: DType, exercises: dict[str, Exercise]) -> tuple[Point, dict[str, Exercise]]:
-    wide = Point(own.program, precision)
+def _widened(own: Point, precision: DType, exercises: dict[str, Exercise]) -> tuple[Point, dict[str, Exercise]] | None:
+    wide = Point(own.program, precision, inside=own.inside)
     if wide.spans != own.spans:
-        raise ValueError("its outputs have other shapes")
+        return None
     # Only the derivatives are wanted of these.
     found = {mode: Exercise.of(wide, mode, exercise.questions) for mode, exercise in exercises.items()}
     return wide, {mode: x._replace(first=replace(x.first, outputs={})) for mode, x in found.items()}

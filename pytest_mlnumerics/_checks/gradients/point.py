@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..._compare.report import index_text
-from ..._core.dtypes import FLOAT64, Array, DType, widen
+from ..._core.dtypes import FLOAT64, Array, DType, coarser, widen
+from ..._core.exceptions import Unsupported, attempt
 from ..._execution.leaves import Leaf, coarsest
 from ..._execution.program import Program
 from ..._execution.runs import Backward, backward, evaluate, forward_mode
@@ -35,10 +36,19 @@ def element_name(leaf: Leaf, position: int) -> str:
 
 
 class Point:
-    """`precision` None means the caller's own dtypes. All outputs are joined in one vector, `base`."""
+    """`precision` None means the caller's own dtypes. All outputs are joined in one vector, `base`.
 
-    def __init__(self, program: Program, precision: DType | None, values: Sequence[Array] | None = None) -> None:
-        self.program, self.precision = program, precision
+    `inside` is a dtype that the function is known to round to, whatever it is given.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        precision: DType | None,
+        values: Sequence[Array] | None = None,
+        inside: DType | None = None,
+    ) -> None:
+        self.program, self.precision, self.inside, self.is_bounded = program, precision, inside, True
         self._given = program.values if values is None else list(values)
         self.outputs = list(evaluate(program, precision, self._given).values())
         sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
@@ -53,7 +63,8 @@ class Point:
         return _joined([output.values for output in self.outputs])
 
     def dtype(self, index: int) -> DType:
-        return self.program.inputs[index].dtype.in_precision(self.precision).part
+        own = self.program.inputs[index].dtype.in_precision(self.precision).part
+        return coarser(own, self.inside or own)
 
     @property
     def coarsest(self) -> DType:
@@ -63,21 +74,36 @@ class Point:
         output, span = next(pair for pair in zip(self.outputs, self.spans, strict=True) if position < pair[1].stop)
         return element_name(output, position - span.start)
 
+    @functools.cached_property
+    def probabilities(self) -> list[int]:
+        """The inputs that lie in [0, 1]. Outside it a loss may hit a device-side assert, which ends the process."""
+        return [
+            i for i, x in enumerate(self.values) if x.dtype.kind == "f" and x.size and x.min() >= 0 and x.max() <= 1
+        ]
+
     def evaluate(self, values: Sequence[Array]) -> Array:
         """The outputs at other inputs, or NaN if those are outside the function's domain."""
-        try:
-            outputs = evaluate(self.program, self.precision, values).values()
-            return _joined([output.values for output in outputs]).reshape(self.base.shape)
-        except Exception:
-            return np.full_like(self.base, np.nan)
+        if not self.is_bounded or all(values[i].min() >= 0 and values[i].max() <= 1 for i in self.probabilities):
+            outputs = attempt(evaluate, self.program, self.precision, values)
+            if (
+                not isinstance(outputs, Unsupported)
+                and (found := _joined([y.values for y in outputs.values()])).size == self.base.size
+            ):
+                return found
+        return np.full_like(self.base, np.nan)
 
     def moved(self, along: Mapping[int, Array], step: float) -> Array:
-        values = self.values.copy()
+        """A probability that has no room for the step takes it from a little farther inside."""
+        centre, values = self.values.copy(), self.values.copy()
         for index, direction in along.items():
-            moved = direction * step
-            moved += flat(values[index])
-            values[index] = unflat(moved, values[index])
-        return self.evaluate(values)
+            move = unflat(direction * step, values[index])
+            if self.is_bounded and index in self.probabilities:
+                inside = np.clip(centre[index], np.abs(move), 1 - np.abs(move))
+                centre[index] = centre[index] if np.array_equal(inside, centre[index]) else inside
+            values[index] = centre[index] + move
+        if all(new is old for new, old in zip(centre, self.values, strict=True)):
+            return self.evaluate(values)
+        return self.evaluate(values) - self.evaluate(centre) + self.base
 
     def slopes(self, along: Mapping[int, Array], steps: Sequence[float]) -> Slopes:
         found = slopes(functools.partial(self.moved, along), self.base, steps, self.rounding)
@@ -94,23 +120,28 @@ class Point:
 
     def pull(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
         """The rule's gradient of `weights @ outputs`, by input."""
-        gradients = backward(self.program, self.by_output(weights), self.precision, values or self._given).gradients
+        gradients = backward(self.program, self.seeds(weights), self.precision, values or self._given).gradients
         return {index: flat(gradients[self.program.inputs[index].name].values) for index in self.program.checked}
 
     def push(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
         """The rule's slope of every output along a direction."""
         inputs = self.program.inputs
-        tangents = {inputs[index].name: unflat(vector, inputs[index].values) for index, vector in along.items()}
+        tangents = {
+            inputs[i].name: replace(inputs[i], values=unflat(vector, inputs[i].values)) for i, vector in along.items()
+        }
         found = forward_mode(self.program, tangents, self.precision, values or self._given)[1]
         return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in found.values()]), 0)
 
     @functools.cached_property
     def rounding(self) -> Rounding:
-        outputs = [(output.dtype, span) for output, span in zip(self.outputs, self.spans, strict=True)]
+        outputs = [
+            (coarser(output.dtype, self.inside or FLOAT64), span)
+            for output, span in zip(self.outputs, self.spans, strict=True)
+        ]
         in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
         return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
 
-    def answer(self, mode: str, seeds: Mapping[str, Array], values: Sequence[Array] | None = None) -> Backward:
+    def answer(self, mode: str, seeds: Mapping[str, Leaf], values: Sequence[Array] | None = None) -> Backward:
         """A run in either mode. In forward mode its `gradients` are the outputs' tangents."""
         __tracebackhide__ = True
         if mode == "rev":

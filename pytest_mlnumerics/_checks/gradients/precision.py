@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,55 +10,42 @@ import numpy as np
 
 from ..._core.dtypes import Array, DType, finite_size, largest_finite, widen
 from ..._core.tolerances import Tolerance, default_rtol
+from ..._execution.cotangents import random_factors
+from ..._execution.keys import Key, Kind, Results, keyed
 from ..._execution.leaves import Leaf, same_bits
-from ..._execution.runs import Backward, Call, call, evaluate
-from ..._judging.judge import TOO_NOISY, WRONG, Finding, Standard, judge
-from ..._judging.sampling import Experiment
-from ..._judging.wording import mismatch_of
-from ..._numerics.nearby import Input, random_factors
+from ..._execution.runs import Backward, Call
+from ..._execution.sampling import Run
+from ..._judging import wording
+from ..._judging.findings import Allowance, Expectation, Finding, Standard, not_passed, wrong
+from ..._judging.judge import explaining_precision, judge
 from .derived import Derivative
 from .point import Point, element_name
 from .rules import CannotTell, Settings, WrongDerivative
 
-# Results by name, from values for the program's inputs and from cotangents or tangents by name.
-Run = Callable[[Sequence[Array], Mapping[str, Array]], Mapping[str, Leaf]]
 _APART = 4  # inputs, up to which forward mode takes them one by one
 
 
-def judged(
-    own: Point,
-    ours: Run,
-    truth: Run,
-    seeds: Mapping[str, Leaf],
-    precision: DType | None = None,
-    settings: Settings | None = None,
-    rtol: float = 0.0,
-    known: tuple[Mapping[str, Leaf], Mapping[str, Leaf]] | None = None,
-) -> dict[str, Finding]:
-    """The error model's findings on two ways to compute the same thing, the second in `precision`."""
-    program, dtype = own.program, own.coarsest
-    split, at_point = len(program.inputs), [*program.values, *(leaf.values for leaf in seeds.values())]
+def standard_of(own: Point, settings: Settings | None = None, rtol: float = 0.0) -> Standard:
+    """Every result has the tolerance of the coarsest dtype, since there is no reference to show what reaches it."""
+    dtype = own.coarsest
 
-    def runner(run: Run) -> Callable[[Sequence[Array]], Mapping[str, Leaf]]:
-        return lambda values: run(values[:split], dict(zip(seeds, values[split:], strict=True)))
+    def allowance(leaf: Leaf) -> Allowance:
+        atol, given = settings.explicit(leaf.dtype) if settings else (None, None)
+        if atol is None and given is None:
+            return Allowance(dtype, Tolerance(rtol or default_rtol(dtype)))
+        return Allowance(dtype, Tolerance(given or 0, atol), atol is None and (given or 0) >= dtype.eps)
 
-    def tolerance(leaf: Leaf) -> tuple[DType, Tolerance]:
-        atol, own_rtol = settings.explicit(leaf.dtype) if settings else (None, None)
-        return dtype, Tolerance(
-            (rtol or default_rtol(dtype)) if own_rtol is None and atol is None else own_rtol or 0, atol
-        )
+    return Standard(allowance, dtype, own.inside, equal_nan=True)
 
-    found, true = map(dict, known or (runner(ours)(at_point), runner(truth)(at_point)))
-    for name, leaf in true.items():
-        # Near the end of a dtype's range a step on the way may overflow, and where the truth is not finite all is lost.
-        if (is_beyond := ~(np.abs(leaf.values) <= found[name].dtype.largest / 2)).any():
-            held = found[name].dtype.store(leaf.values)
-            found[name] = replace(found[name], values=np.where(is_beyond, held, found[name].values))
-    atol, own_rtol = settings.explicit(dtype) if settings else (None, None)
-    inputs = [Input(x.values, x.dtype, dtype.eps, x.role == "seed") for x in (*program.inputs, *seeds.values())]
-    is_measured = atol is None and (own_rtol is None or own_rtol >= dtype.eps)
-    experiment = Experiment(inputs, runner(ours), runner(truth), precision or dtype) if is_measured else None
-    return judge(found, true, Standard(tolerance, dtype, equal_nan=True), experiment)
+
+def within_range(ours: Results, truth: Results) -> Results:
+    """Near the end of a dtype's range a step on the way may overflow, and where the truth is not finite all is lost."""
+    found = dict(ours)
+    for key, leaf in ours.items():
+        true = truth[key.plain].values
+        if (is_beyond := ~(np.abs(true) <= leaf.dtype.largest / 2)).any():
+            found[key] = replace(leaf, values=np.where(is_beyond, leaf.dtype.store(true), leaf.values))
+    return found
 
 
 def check_outputs(own: Point, wide: Point | None) -> None:
@@ -106,36 +92,25 @@ def outputs_differ(own: Point, wide: Point, *, grossly: bool) -> bool:
     error, size = finite_size(own.base - wide.base), finite_size(wide.base)
     if grossly and not error.max() > size.max() / 2:
         return False
-    ours, truth = (functools.partial(lambda p, x, _: evaluate(own.program, p, x), p) for p in (None, wide.precision))
-    return any(
-        found.status == WRONG for found in judged(own, ours, truth, {}, wide.precision, rtol=own.coarsest.eps).values()
-    )
+    ours, truth = (keyed(Kind.OUTPUT, {y.name: y for y in point.outputs}) for point in (own, wide))
+    expected = Expectation(Run(own.program, wide.precision, own.seeds(np.zeros(own.base.size))), truth)
+    return bool(not_passed(judge(within_range(ours, truth), expected, standard_of(own, rtol=own.coarsest.eps))))
 
 
 def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf]) -> None:
     """Raise unless the outputs that a mode `returned` beside its derivative are those of the plain call."""
-    if all(same_bits(y.values, returned[name].values) for name, y in first.outputs.items()):
-        return
-    program = own.program
-
-    def differentiated(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
-        return own.answer(mode, {}, values).outputs
-
-    def plain(values: Sequence[Array], _: object) -> Mapping[str, Leaf]:
-        is_first = all(new is old for new, old in zip(values, program.values, strict=True))
-        return first.outputs if is_first else call(program, None, values).outputs
-
-    for name, found in judged(own, differentiated, plain, {}).items():
-        if found.status == WRONG:
-            where, ours, theirs, _ = worst_element(found, replace(first.outputs[name], name=name))
-            raise WrongDerivative(
-                mode,
-                f"{name} changes when the function is differentiated",
-                where,
-                f"differentiated: {ours:.9g}",
-                f"called plainly: {theirs:.9g}",
-                "verdict: a custom rule, a path for gradients or the first call returns another value",
-            )
+    differing = {name: y for name, y in returned.items() if not same_bits(y.values, first.outputs[name].values)}
+    expected = Expectation(Run(own.program), keyed(Kind.OUTPUT, first.outputs))
+    for key, found in not_passed(judge(keyed(Kind.OUTPUT, differing), expected, standard_of(own))).items():
+        where, ours, theirs, _ = worst_element(key, found)
+        raise WrongDerivative(
+            mode,
+            f"{key} changes when the function is differentiated",
+            where,
+            f"differentiated: {ours:.9g}",
+            f"called plainly: {theirs:.9g}",
+            "verdict: a custom rule, a path for gradients or the first call returns another value",
+        )
 
 
 def questions(own: Point, mode: str, rng: np.random.Generator) -> list[dict[str, Leaf]]:
@@ -158,7 +133,7 @@ class Exercise(NamedTuple):
     @classmethod
     def of(cls, point: Point, mode: str, questions: list[dict[str, Leaf]]) -> Exercise:
         __tracebackhide__ = True
-        return cls(questions, point.answer(mode, {name: leaf.values for name, leaf in questions[0].items()}))
+        return cls(questions, point.answer(mode, questions[0]))
 
 
 def check_precision(
@@ -171,42 +146,54 @@ def check_precision(
 ) -> float:
     """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
     used = 0.0
-    ours, truth = (functools.partial(lambda p, x, seeds: p.answer(mode, seeds, x).gradients, p) for p in (own, wide))
+    kind, standard = Kind.GRADIENT if mode == "rev" else Kind.TANGENT, standard_of(own, settings)
     for number, seeds in enumerate(exercises[0].questions):
-        known = None if number else (exercises[0].first.gradients, exercises[1].first.gradients)
-        for name, found in judged(own, ours, truth, seeds, wide.precision, settings, known=known).items():
-            if found.status == WRONG:
-                of = (
-                    name
-                    if mode == "rev"
-                    else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
-                )
-                raise _imprecise(found, name, of, mode, own.coarsest, wide)
-            used = max(used, found.used)
-            if found.status == TOO_NOISY or found.is_powerless:
-                skipped[f"the precision in {own.coarsest}"] = f"the derivative for {name} is noisy. {found.remark}"
+        runs = (
+            point.answer(mode, seeds) if number else x.first for point, x in zip((own, wide), exercises, strict=True)
+        )
+        ours, truth = (keyed(kind, run.gradients) for run in runs)
+        run = Run(own.program, wide.precision, *((seeds, {}) if mode == "rev" else ({}, seeds)))
+        ours, expected = within_range(ours, truth), Expectation(run, truth)
+        findings = judge(ours, expected, standard)
+        for key, found in wrong(findings).items():
+            of = (
+                key.name
+                if mode == "rev"
+                else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
+            )
+            raise _imprecise(
+                key, found, of, mode, own.coarsest, wide, explaining_precision(ours, findings, expected, standard)
+            )
+        for key, found in not_passed(findings).items():
+            skipped[f"the precision in {own.coarsest}"] = f"the {key} is ill-conditioned ({wording.remarks(found)[0]})"
+        used = max([used, *(found.used for found in findings.values())])
     return used
 
 
-def worst_element(found: Finding, like: Leaf) -> tuple[str, complex, complex, float]:
+def worst_element(key: Key, found: Finding) -> tuple[str, complex, complex, float]:
     """Its description, both values, and what it was allowed."""
-    misses = mismatch_of(found).misses
+    misses = wording.mismatch_of(found).misses
     position = misses.worst[0].position if misses.worst else int(np.abs(widen(found.expected.data)).argmax())
     ours, theirs = (widen(view.data.reshape(-1)[position : position + 1])[0] for view in (found.actual, found.expected))
-    name = element_name(replace(like, values=found.actual.data, dtype=like.dtype.part), position)
+    name = element_name(Leaf(key.name, found.actual.data, found.actual.dtype.part), position)
     where = f"worst element: {name}, one of {misses.count:,} in {found.actual.data.size:,} that miss"
     return where, ours, theirs, abs(ours - theirs) / misses.worst[0].times_tolerance if misses.worst else 0.0
 
 
-def _imprecise(found: Finding, name: str, of: str, mode: str, dtype: DType, wide: Point) -> WrongDerivative:
-    where, ours, theirs, allowed = worst_element(found, Leaf(name, found.actual.data, found.actual.dtype))
+def _imprecise(
+    key: Key, found: Finding, of: str, mode: str, dtype: DType, wide: Point, hint: DType | None
+) -> WrongDerivative:
+    where, ours, theirs, allowed = worst_element(key, found)
     return WrongDerivative(
         mode,
         f"the derivative with respect to {of} is wrong in {dtype}",
         where,
         f"in {dtype}: {ours:.9g}",
         f"in {wide.precision}: {theirs:.9g}, which finite differences confirm",
-        f"allowed: {allowed:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}. {found.remark}".strip(),
+        f"allowed: {allowed:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}",
+        *wording.remarks(found),
         f"verdict: the formula is right in {wide.precision}, but its precision is lost in {dtype};"
         " look for a narrow accumulator, an overflow, or code that only this dtype runs",
+        *wording.precision_hint(hint),
+        is_explained=hint is not None,
     )

@@ -58,7 +58,7 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
 def _noise(evaluate: _Evaluate, values: Sequence[Array]) -> tuple[Array, Array]:
     """Each output's noise, and its value, a little way off, where ties and kinks do not pass for noise."""
     rng = np.random.default_rng(0)
-    nudged = [np.asarray(x * (1 - 2.0**-7 * rng.random(x.shape))) for x in values]  # a probability stays one
+    nudged = [np.asarray(x * (1 - 2.0**-7 * rng.uniform(0.01, 1, x.shape))) for x in values]  # a probability stays one
     return noise_of(evaluate, nudged, rng), evaluate(nudged)
 
 

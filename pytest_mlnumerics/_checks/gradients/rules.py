@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, finite_size, largest_finite
+from ..._core.dtypes import FLOAT32, Array, DType, finite_size, largest_finite
 from ..._core.tolerances import Amount, amount_for
 from ..._numerics import nearby
-from ..._numerics.budget import CANCELLED, rounding_share, saturated_rounding
 from ..._numerics.differences import Slopes
+from ..._numerics.nearby import CANCELLED, rounding_share, saturated_rounding
 from .point import Point
 
 _PART_FLOAT32 = 2.0**-40  # noise above this is more than float64's, even where a float32 part is nearly saturated
@@ -23,9 +23,9 @@ _PART_FLOAT32 = 2.0**-40  # noise above this is more than float64's, even where 
 class WrongDerivative(Exception):
     """Carries a finding up to where the order and the chain of modes are known."""
 
-    def __init__(self, mode: str, headline: str, *lines: str) -> None:
+    def __init__(self, mode: str, headline: str, *lines: str, is_explained: bool = False) -> None:
         super().__init__(headline)
-        self.mode, self.headline, self.lines = mode, headline, lines
+        self.mode, self.headline, self.lines, self.is_explained = mode, headline, lines, is_explained
 
 
 class CannotTell(Exception):
@@ -40,6 +40,7 @@ class Settings:
     rtol: Amount
     eps: float | None
     rng: np.random.Generator
+    precision: DType | None = None
 
     def explicit(self, dtype: DType) -> tuple[float | None, float | None]:
         return amount_for(self.atol, dtype), amount_for(self.rtol, dtype)
@@ -126,9 +127,8 @@ class Rule:
 
     def _terms(self, question: Array) -> Array:
         """How large each element of the answer is where nothing saturates."""
-        inputs = [nearby.Input(x, as_dtype(x.dtype), 0) for x in self.point.values]
         terms = np.zeros_like(self.answer(question))
-        for weight, values in nearby.shrunk(inputs, np.random.default_rng(0)):
+        for weight, values in nearby.shrunk(self.point.values, np.random.default_rng(0)):
             with contextlib.suppress(Exception):  # outside the function's domain
                 terms = np.maximum(terms, weight * finite_size(self._ask(question, values)))
         return terms
@@ -140,8 +140,8 @@ class Rule:
         if not abs(claimed) < math.sqrt(self._eps) * size * np.abs(question).max() * np.abs(other).sum():
             return False
         rng = np.random.default_rng(0)
-        inputs = [nearby.Input(x, as_dtype(x.dtype), self._eps) for x in point.values]
-        for _, values in nearby.pairs(inputs, 0, rng):
+        for _ in range(16):
+            values = [np.asarray(x * (1 - 2 * self._eps * rng.uniform(0, 2, x.shape))) for x in point.values]
             if dot(other, self._ask(question * rng.uniform(1, 1.5), values)) / claimed < 0.25:
                 return True
         return False

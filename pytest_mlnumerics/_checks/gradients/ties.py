@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._numerics.budget import rounding_share
 from ..._numerics.differences import direction, ladder
+from ..._numerics.nearby import rounding_share
 from .point import Point, flat
 from .rules import Settings, WrongDerivative, dot
 

@@ -14,16 +14,16 @@ from ..._capabilities.requirements import autocast_dtype, on_device
 from ..._compare.engine import options_from_keywords
 from ..._core import scope
 from ..._core.arguments import check_name, checked_number
-from ..._core.dtypes import FLOAT64, DType
+from ..._core.dtypes import FLOAT64, DType, as_precision
 from ..._execution.checking import checking, counted
 from ..._execution.leaves import Selectors
 from ..._execution.plan import make_plan, ways
-from ..._execution.prepare import Request, prepare
+from ..._execution.prepare import Request, Way, prepare
 from ..._execution.program import Program
 from ..._execution.runs import call
-from .comparison import Terms, blaming
-from .pipeline import run_comparison
+from .comparison import blaming, run_comparison
 from .result import ReferenceResult, conclude, merged
+from .terms import Terms
 
 
 def check_reference(
@@ -38,6 +38,7 @@ def check_reference(
     outputs: Callable[[Any], Any] | None = None,
     reference_in: str | None = None,
     factor: float = 2.0,
+    precision: Any = None,
     unbiased: bool = False,
     layers: Mapping[str, str | Sequence[str]] | None = None,
     **closeness: Any,
@@ -46,17 +47,18 @@ def check_reference(
 
         check_reference(fused_rms_norm, plain_rms_norm, (x, weight))
 
-    `reference` runs in float64 (the truth) and in the arguments' own dtypes (the baseline). `f` may miss the
-    truth by the default tolerance plus the rounding that is measured, which is in proportion to `factor`.
-    `reference_in` converts the arguments for another framework, and `closeness` takes `assert_close`'s keywords.
+    `reference` runs in float64, and in the arguments' own dtypes with each operation rounded at random. `f` may be
+    off by the default tolerance, or by `factor` times the largest error that the reference shows. `precision` is the
+    dtype that `f` may round to inside, or "tf32". `reference_in` converts the arguments for another framework, and
+    `closeness` takes `assert_close`'s keywords.
     """
     __tracebackhide__ = True
-    terms = _terms("check_reference", grads, closeness, unbiased, layers, factor=factor, mutates=mutates)
+    terms = _terms("check_reference", grads, closeness, unbiased, layers, factor, precision, mutates=mutates)
     ours, theirs = (Request.of(function, args, kwargs, wrt, outputs) for function in (f, reference))
     with checking(terms.title):
         plan = make_plan(ours)
-        their_ways = list(_reference_ways(theirs, plan.program.framework, reference_in))
-        _check_layer_names(terms.layers or {}, plan.program, prepare(theirs, **their_ways[0]) if layers else None)
+        their_ways = _reference_ways(theirs, plan.program.framework, reference_in)
+        _check_layer_names(terms.layers or {}, plan.program, prepare(theirs, their_ways[0]) if layers else None)
         return conclude(run_comparison(plan, theirs, their_ways, terms), terms)
 
 
@@ -69,6 +71,7 @@ def check_devices(
     grads: bool | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
+    precision: Any = None,
     unbiased: bool = False,
     **closeness: Any,
 ) -> ReferenceResult:
@@ -77,15 +80,15 @@ def check_devices(
     With no device to compare, the test is skipped.
     """
     __tracebackhide__ = True
-    terms = _terms("check_devices", grads, closeness, unbiased)
+    terms = _terms("check_devices", grads, closeness, unbiased, precision=precision)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(terms.title):
         framework = request.framework if request.framework != "numpy" else make_plan(request).program.framework
         usable, absent = _devices(framework, devices)
         results = []
         for device in usable:
-            plan = make_plan(request, framework, convert=framework == "jax", device=device)
-            here = {"framework": framework, "convert": framework == "jax", "device": "cpu"}
+            here = Way(framework, convert=framework == "jax", device="cpu")
+            plan = make_plan(request, replace(here, device=device))
             there = replace(terms, title=f"{terms.title} on {device}")
             results.append(conclude(run_comparison(plan, request, [here], there), there))
         return merged([*results, ReferenceResult((), 0.0, 0.0, counted(absent))])
@@ -114,22 +117,22 @@ def check_autocast(
     if request.framework != "torch":
         raise TypeError("autocast belongs to torch; pass torch tensors or a module")
     with checking(terms.title):
-        plain = {"framework": "torch", "region": functools.partial(_autocast, None)}
-        program = prepare(request, **plain)  # type: ignore[arg-type]
+        plain = Way("torch", region=functools.partial(_autocast, None))
+        program = prepare(request, plain)
         if all(leaf.dtype.part is FLOAT64 for leaf in program.inputs):
             raise ValueError("autocast leaves float64 and integers alone, so nothing would be checked; pass float32")
         call(program)  # an exception here is the caller's own
         with blaming(f"{terms.title}: the forward pass"):
-            plan = make_plan(request, region=functools.partial(_autocast, low))
+            plan = make_plan(request, Way("torch", region=functools.partial(_autocast, low)))
         return conclude(run_comparison(plan, request, [plain], terms), terms)
 
 
-def _reference_ways(request: Request, ours: str, reference_in: str | None) -> Iterator[dict[str, Any]]:
+def _reference_ways(request: Request, ours: str, reference_in: str | None) -> list[Way]:
     if reference_in is not None:
         check_name("framework", reference_in, _backends.FRAMEWORKS)
     own = Request(request.function, ()).framework
     theirs = reference_in or (ours if own == "numpy" else own)
-    return ways(request, theirs) if theirs == ours else iter([{"framework": theirs, "convert": True, "device": "cpu"}])
+    return ways(request, Way(theirs)) if theirs == ours else [Way(theirs, convert=True, device="cpu")]
 
 
 def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program | None) -> None:
@@ -141,7 +144,14 @@ def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program
 
 
 def _terms(
-    title: str, grads: Any, closeness: dict[str, Any], unbiased: Any, layers: Any = None, factor: Any = 2.0, **more: Any
+    title: str,
+    grads: Any,
+    closeness: dict[str, Any],
+    unbiased: Any,
+    layers: Any = None,
+    factor: Any = 2.0,
+    precision: Any = None,
+    **more: Any,
 ) -> Terms:
     if grads not in (None, True, False):
         raise TypeError(f"grads must be None, True or False, not {grads!r}")
@@ -149,7 +159,16 @@ def _terms(
         raise TypeError(f"layers must be a dict from our names to the reference's, not {type(layers).__name__}")
     options, err_msg = options_from_keywords(closeness)
     title = f"{title} ({err_msg})" if err_msg else title
-    return Terms(title, options, grads, checked_number("factor", factor), bool(unbiased), layers=layers, **more)
+    return Terms(
+        title,
+        options,
+        grads,
+        checked_number("factor", factor),
+        bool(unbiased),
+        as_precision(precision),
+        layers=layers,
+        **more,
+    )
 
 
 def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:

@@ -3,177 +3,197 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import unittest
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ..._compare.engine import Options
-from ..._core.dtypes import FLOAT16, DType, coarser
-from ..._core.tolerances import Tolerance
+import numpy as np
+
+from ..._core.dtypes import FLOAT16
+from ..._core.exceptions import Unsupported, attempt, first_supported, is_unsupported
 from ..._execution.connection import require_connection
-from ..._execution.leaves import Leaf, coarsest, same_bits
-from ..._execution.plan import Plan, described
-from ..._execution.runs import Backward
-from ..._judging.judge import OK, Finding, Standard, judge
-from ..._judging.variants import GRADIENT, Variant, Wanted, experiment, with_loss_scale
-from .pairing import (
-    check_dtypes_without_baseline,
-    check_leaves,
-    check_structure,
-    compared_writes,
-    output_names,
-)
-from .truth import Reference
+from ..._execution.cotangents import LaidOut, in_each_layout
+from ..._execution.keys import Key, Kind, Results, change, keyed
+from ..._execution.leaves import Leaf, same_bits
+from ..._execution.plan import Plan
+from ..._execution.prepare import Request, Way, prepare
+from ..._execution.program import Program
+from ..._execution.runs import Backward, Call, backward
+from ..._judging.findings import Expectation, Findings, Standard, not_passed, wrong
+from ..._judging.judge import judge
+from ..._judging.tolerance import first_look
+from ..._judging.wording import layout_crash
+from .pairing import check_dtypes_without_baseline, check_leaves, compared_writes
+from .terms import Terms
+from .truth import Reference, run_reference
 
 _NO_BACKWARD = "If f has no backward pass, pass grads=False."
-_LOSS_SCALE = 16  # GradScaler's first exponent
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What the caller asked for."""
-
-    title: str
-    options: Options
-    grads: bool | None = None
-    factor: float = 2.0
-    unbiased: bool = False
-    mutates: Any = None
-    layers: Mapping[str, Any] | None = None
-    autocast: DType | None = None
-    sampled: bool = True  # or else the tolerance is the whole budget, for a first look
-
-    def tolerance(self, leaf: Leaf) -> tuple[DType, Tolerance]:
-        dtype = coarser(leaf.dtype, self.autocast) if self.autocast and leaf.dtype.inexact else leaf.dtype
-        return dtype, self.options.tolerance(dtype, leaf.device or "cpu")
-
-    def standard(self, leaves: list[Leaf]) -> Standard:
-        dtype, options = coarsest(leaves), self.options
-        dtype = coarser(dtype, self.autocast or dtype)
-        return Standard(
-            self.tolerance,
-            dtype,
-            self.factor,
-            options.equal_nan,
-            options.outliers_among,
-            self.unbiased,
-            not self.autocast,
-        )
+_LOSS_SCALES = [2.0**power for power in range(16, -9, -2)]  # from GradScaler's first
 
 
 @dataclass(frozen=True)
 class Comparison:
-    findings: dict[str, Finding]
-    exact: list[str]  # the outputs that are not floating
+    findings: Findings
     skipped: dict[str, str]
     notes: list[str]
-    ours: Variant
+    program: Program  # f's
+    cotangents: Mapping[str, Leaf]  # f's, with any loss scale
+    ours: Results
     reference: Reference
-    baseline: Callable[[], Mapping[str, Leaf]]  # its results, for the report
+    expected: Expectation
+    standard: Standard
+
+    def baseline(self) -> Results:
+        """The reference's results in the arguments' own dtypes, for a report."""
+        return self.expected.baseline(self.expected.truth) if self.expected.baseline else {}
+
+
+def run_comparison(plan: Plan, theirs: Request, their_ways: Sequence[Way], terms: Terms) -> Comparison:
+    __tracebackhide__ = True
+
+    def compared(plan: Plan, ways: Sequence[Way]) -> Comparison:
+        __tracebackhide__ = True
+        return compare(plan, first_supported(ways, lambda way: run_reference(plan, prepare(theirs, way), terms)), terms)
+
+    comparison = compared(plan, their_ways)
+    if not (comparison.reference.true_backward and plan.program.has_aliases):
+        return comparison
+    # Gradients that are swapped between two arguments add up to the right one.
+    apart = compared(plan.unaliased(), [replace(way, unaliased=True) for way in their_ways]).findings
+    gradients = {key._replace(when=f"{key.when}, passed apart"): x for key, x in apart.items() if key.is_derivative}
+    return replace(comparison, findings=comparison.findings | gradients)
 
 
 def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
     __tracebackhide__ = True
-    title, truth = terms.title, reference.truth
-    exact = check_structure(title, plan.first.tree, reference.base_call.tree, reference.true_call.others, terms.options)
-    program = plan.program if reference.true_backward else plan.program.checking(set())
-    ours = Variant(program, None, output_names(plan.first.outputs, reference.true_call.outputs), minds_strides=True)
-    written, skipped = compared_writes(program, plan.first, truth.program, reference.base_call, terms.mutates)
-    wanted, notes = Wanted(written), list(reference.notes)
-    results = ours.named(wanted, plan.first, None)
-    if not results and not exact:
-        raise ValueError(f"{title}: the reference returns nothing to compare; return its results, even in-place ones")
-    _check_forms(ours, results, reference, wanted, terms)
-    cotangents = {name: u.values for name, u in reference.cotangents.items()}
-    if reference.true_backward:
-        with blaming(f"{title}: the backward pass", ours):
-            exponent = _LOSS_SCALE if terms.autocast is FLOAT16 else 0
-            ours, plain = with_loss_scale(ours, lambda scaled: scaled.backward(cotangents), exponent)
-        strided = _strided(ours, cotangents, skipped)
-        wanted = Wanted(
-            written,
-            [ours.names.get(name, name) for name in _differing(plain.outputs, plan.first.outputs)],
-            _differing(strided.gradients, plain.gradients) if strided else [],
-        )
-        results = ours.named(wanted, plan.first, plain, strided)
-        notes += [] if plain.differentiable else [f"No output of f has a gradient. {_NO_BACKWARD}"]
-    true = truth.named(wanted, reference.true_call, reference.true_backward)
-    baseline = _working(reference, cotangents, skipped) if not terms.autocast else None
-    eps = terms.autocast.eps if terms.autocast else 0.0
-    trial = (
-        None
-        if (terms.options.is_explicit and not terms.unbiased) or not terms.sampled
-        else experiment(ours, truth, baseline, wanted, reference.cotangents, eps)
+    run, true_backward = reference.run, reference.true_backward
+    program = plan.program if true_backward else plan.program.checking(set())
+    base_call = reference.base_call or reference.true_call
+    written, skipped = compared_writes(program, plan.first, run.program, base_call, terms.mutates)
+    # A step may be far under the tolerance of what it is added to. A running statistic's may be under its rounding.
+    changed = [x.name for x in run.program.inputs if x.name in written and x.name in reference.true_call.written]
+    changed = [
+        x.name for x in program.inputs if x.name in changed and x.role != "buffer" and terms.allowance(x).is_measured
+    ]
+    ours, truth, base = (
+        _results(side, called, written, changed)
+        for side, called in ((program, plan.first), (run.program, reference.true_call), (run.program, base_call))
     )
-    standard = terms.standard([*program.inputs, *plan.first.outputs.values()])
-    findings = judge(results, true, replace(standard, factor=0) if terms.options.is_explicit else standard, trial)
-    if reference.true_backward and all(found.status == OK for found in findings.values()):
-        require_connection(program, plain, of_some=False)
+    if not ours and not reference.exact:
+        raise ValueError(
+            f"{terms.title}: the reference returns nothing to compare; return its results, even in-place ones"
+        )
+    if terms.options.check_dtype and not terms.autocast and not reference.base_call:
+        check_dtypes_without_baseline(terms.title, plan.first.outputs, reference.true_call.outputs, program)
+    check_leaves(
+        terms.title, ours, base, dtypes=terms.options.check_dtype and not terms.autocast and bool(reference.base_call)
+    )
+    check_leaves(terms.title, ours, truth, dtypes=False)
+
+    standard, notes, cotangents = terms.standard([*program.inputs, *plan.first.outputs.values()]), [], run.cotangents
+    strided: Findings = {}
+    if true_backward:
+        truth |= keyed(Kind.GRADIENT, true_backward.gradients)
+        with blaming(f"{terms.title}: the backward pass", program):
+            scale, plain = _with_loss_scale(program, run.cotangents, _LOSS_SCALES if terms.autocast is FLOAT16 else [1])
+        cotangents, notes = (
+            _scaled(cotangents, scale),
+            [] if plain.differentiable else [f"No output of f has a gradient. {_NO_BACKWARD}"],
+        )
+        differing = {n: y for n, y in plain.outputs.items() if not same_bits(y.values, plan.first.outputs[n].values)}
+        ours |= keyed(Kind.OUTPUT, differing, " when differentiated") | keyed(
+            Kind.GRADIENT, _scaled(plain.gradients, 1 / scale)
+        )
+        for laid_out in in_each_layout(program, cotangents, plain.gradients):
+            if not wrong(strided):
+                strided |= _judge_layout(laid_out, scale, reference, standard, terms)
+    expected = _expectation(reference, truth, base, terms)
+    findings = judge(ours, expected, standard) | strided
+    if true_backward and not not_passed(findings):
+        # Without a record of connections that takes other inputs, at which only the reference may run.
+        require_connection(
+            *((program, plain) if program.autodiff.records_connections else (run.program, true_backward)), of_some=False
+        )
     skipped = plan.skipped | reference.skipped | skipped
     return Comparison(
-        findings,
-        exact,
-        skipped,
-        notes,
-        ours,
-        reference,
-        lambda: baseline.results(wanted, cotangents) if baseline else {},
+        findings, skipped, reference.notes + notes, program, cotangents, ours, reference, expected, standard
     )
+
+
+def _judge_layout(laid_out: LaidOut, scale: float, reference: Reference, standard: Standard, terms: Terms) -> Findings:
+    """The reference gets the cotangents in the same layout, for which it may have a kernel that rounds more."""
+    __tracebackhide__ = True
+    layout, cotangents, gradients, contiguous = laid_out
+    if isinstance(gradients, Unsupported):
+        raise AssertionError(f"{terms.title}: {layout_crash(layout, gradients)}") from gradients.error
+    found = keyed(Kind.GRADIENT, _scaled(gradients, 1 / scale), f", for a strided cotangent ({layout})")
+    # The contiguous gradients are judged anyway, and stand for those that are within the tolerance of them.
+    contiguous = _scaled(contiguous, 1 / scale)
+    found = {key: g for key, g in found.items() if first_look(key, g, contiguous[key.name], standard).used > 1}
+    if not found:
+        return {}
+    run = replace(reference.run, cotangents=_scaled(cotangents, 1 / scale))
+    if isinstance(truth := attempt(run.results, [key.plain for key in found]), Unsupported):
+        run = replace(run, cotangents={name: replace(u, layout=None) for name, u in run.cotangents.items()})
+        truth = run.results([key.plain for key in found])
+    return judge(found, _expectation(replace(reference, run=run), truth, {}, terms), standard)
 
 
 @contextlib.contextmanager
-def blaming(what: str, ours: Variant | None = None) -> Iterator[None]:
+def blaming(what: str, differentiated: Program | None = None) -> Iterator[None]:
     """The other side got through this step, so an exception is a finding."""
     __tracebackhide__ = True
     try:
         yield
-    except (AssertionError, unittest.SkipTest):
-        raise
     except Exception as error:
-        hint = f"\n{_NO_BACKWARD}" if ours else ""
-        if ours and ours.program.autodiff.lacks_mode(error):
+        if isinstance(error, AssertionError | unittest.SkipTest) or not is_unsupported(error):
+            raise
+        hint = f"\n{_NO_BACKWARD}" if differentiated else ""
+        if differentiated and differentiated.autodiff.lacks_mode(error):
             hint = f"\nf is not differentiable, but the reference is.{hint}"
         raise AssertionError(f"{what} raises {type(error).__name__}: {error}{hint}") from error
 
 
-def _check_forms(ours: Variant, results: dict[str, Leaf], reference: Reference, wanted: Wanted, terms: Terms) -> None:
+def _results(program: Program, called: Call, written: Collection[str], changed: Collection[str]) -> Results:
+    before = {leaf.name: leaf for leaf in program.leaves}
+    after = before | called.written
+    found = keyed(Kind.OUTPUT, called.outputs | called.integers) | keyed(Kind.WRITTEN, {n: after[n] for n in written})
+    return found | keyed(Kind.CHANGE, {name: change(before[name], after[name]) for name in changed})
+
+
+def _expectation(reference: Reference, truth: Results, base: Results, terms: Terms) -> Expectation:
+    """`base` has the results of the reference's call in the arguments' own dtypes."""
+    run = reference.run
+    if terms.autocast or not reference.base_call:
+        return Expectation(run, truth, is_f=terms.autocast is not None)
+
+    @functools.cache
+    def gradients() -> Results | Unsupported:
+        wanted = [key for key in truth if key.is_derivative]
+        return attempt(replace(run, precision=None).results, wanted) if run.precision else truth
+
+    def baseline(keys: Collection[Key]) -> Results:
+        found = gradients() if any(key.is_derivative for key in keys) else {}
+        return {} if isinstance(found, Unsupported) else found | base
+
+    return Expectation(run, truth, False, baseline)
+
+
+def _with_loss_scale(
+    program: Program, cotangents: Mapping[str, Leaf], scales: Sequence[float]
+) -> tuple[float, Backward]:
+    """As GradScaler does it: start high, and back off while a gradient overflows."""
     __tracebackhide__ = True
-    dtypes = terms.options.check_dtype and not terms.autocast
-    true = reference.truth.named(wanted, reference.true_call, None)
-    if reference.baseline is not None:
-        check_leaves(terms.title, results, reference.baseline.named(wanted, reference.base_call, None), dtypes=dtypes)
-    elif dtypes:
-        check_dtypes_without_baseline(terms.title, results, reference.true_call.outputs, ours.program)
-    check_leaves(terms.title, results, true, dtypes=False)
+    for scale in scales:
+        found = backward(program, _scaled(cotangents, scale))
+        if scale == scales[-1] or all(np.isfinite(leaf.values).all() for leaf in found.gradients.values()):
+            break
+    return scale, found
 
 
-def _strided(ours: Variant, cotangents: Mapping[str, Any], skipped: dict[str, str]) -> Backward | None:
-    if not ours.program.arrays.has_layouts or all(u.size < 2 for u in cotangents.values()):
-        return None
-    try:
-        return ours.backward(cotangents, strided=True)
-    except Exception as error:
-        skipped["a strided cotangent"] = f"the backward pass of f refuses it ({described(error)})"
-        return None
-
-
-def _working(reference: Reference, cotangents: Mapping[str, Any], skipped: dict[str, str]) -> Variant | None:
-    """The baseline, unless its backward pass raises where the truth's ran."""
-    baseline = reference.baseline
-    if baseline is not None and cotangents and reference.truth.precision is not None:
-        try:
-            baseline.backward(cotangents)
-        except Exception as error:
-            skipped["the baseline"] = f"the reference's backward pass refuses these dtypes ({described(error)})"
-            return None
-    return baseline
-
-
-def _differing(first: Mapping[str, Leaf], second: Mapping[str, Leaf]) -> list[str]:
-    return [name for name, leaf in first.items() if not same_bits(leaf.values, second[name].values)]
-
-
-def gradients_only(comparison: Comparison) -> dict[str, Finding]:
-    prefix = GRADIENT.format("")
-    return {f"{name}, passed apart": found for name, found in comparison.findings.items() if name.startswith(prefix)}
+def _scaled(leaves: Mapping[str, Leaf], scale: float) -> dict[str, Leaf]:
+    return {
+        n: x if scale == 1 else replace(x, values=x.dtype.store(x.values * np.float32(scale)))
+        for n, x in leaves.items()
+    }

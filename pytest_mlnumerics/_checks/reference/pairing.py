@@ -1,20 +1,21 @@
-"""Lines a function up with its reference: parameters, outputs, writes, and the cotangent that both share."""
+"""Lines a function up with its reference: parameters, outputs and writes."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..._backends import output_trees, owner
-from ..._compare.engine import Options, compare, make_options
+from ..._compare.engine import compare
 from ..._compare.report import report
 from ..._core.dtypes import FLOAT32
 from ..._core.trees import render
+from ..._execution.keys import Results
 from ..._execution.leaves import Leaf, same_bits, selected
-from ..._execution.program import Program, is_floating
+from ..._execution.program import Program, is_floating, is_numeric
 from ..._execution.runs import Call
-from ..._judging.variants import cotangents_of
+from .terms import Terms
 
 
 def renamed(reference: Program, layers: Mapping[str, Any]) -> Program:
@@ -64,38 +65,24 @@ def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tupl
     return replace(reference, inputs=tuple(inputs)), notes if differing else []
 
 
-def check_structure(title: str, ours: Any, baseline: Any, truth: Mapping[str, Any], options: Options) -> list[str]:
-    """The trees must match, and every leaf that is not floating must equal the baseline's or the truth's.
-
-    Return the names of the arrays among those leaves.
-    """
+def check_structure(terms: Terms, ours: Any, theirs: Any) -> list[str]:
+    """The trees must match, and the leaves that are no dense arrays must agree. Return the names of those."""
     __tracebackhide__ = True
-    atol = options.layer.atol
-    exact = make_options(preset="exact", atol=atol, outliers=options.outliers if atol is not None else 0)
-    exact.margin, names = None, []
-    for path, left, right, problem in output_trees.pairs(ours, baseline, strict=False):
+    names, options = [], replace(terms.options, margin=None)
+    for path, left, right, problem in output_trees.pairs(ours, theirs, strict=False):
         name = f"output{render(path)}"
-        if problem is None and is_floating(left) != is_floating(right):
+        if problem is None and (is_floating(left), is_numeric(left)) != (is_floating(right), is_numeric(right)):
             problem = f"dtypes differ: {_kind(left)} and the reference's {_kind(right)}"
         if problem:
-            raise AssertionError(f"{title}: {name}: {problem}")
-        if not is_floating(right):
+            raise AssertionError(f"{terms.title}: {name}: {problem}")
+        if not is_numeric(right):
             names += [name] if right is not None else []
-            # Frameworks disagree on the width of an index.
-            exact.check_dtype = options.check_dtype and owner(left) is owner(right)
-            comparison = compare(left, right, exact if owner(right) else replace(exact, layer=_ROUNDED, resolved={}))
-            # Rounding can make or break a tie, so that the two runs of the reference pick different indices.
-            if comparison.mismatches and compare(left, truth.get(name, right), exact).mismatches:
-                raise AssertionError(
-                    f"{title}: {name} must match{' exactly' if atol is None else ''}: {report(comparison)}"
-                )
+            if (comparison := compare(left, right, options)).mismatches:
+                raise AssertionError(f"{terms.title}: {name} must match: {report(comparison)}")
     return names
 
 
-_ROUNDED = make_options().layer  # for the statistics in a state object, which is one leaf
-
-
-def check_leaves(title: str, ours: Mapping[str, Leaf], theirs: Mapping[str, Leaf], *, dtypes: bool) -> None:
+def check_leaves(title: str, ours: Results, theirs: Results, *, dtypes: bool) -> None:
     __tracebackhide__ = True
     for name, other in theirs.items():
         own = ours[name]
@@ -105,6 +92,8 @@ def check_leaves(title: str, ours: Mapping[str, Leaf], theirs: Mapping[str, Leaf
             )
         # NumPy promotes bfloat16 and float8, which it only borrows, where the other frameworks do not.
         promoted = other.backend.name == "numpy" and own.dtype.numpy.kind not in "fc" and other.dtype.eps <= FLOAT32.eps
+        # Frameworks disagree on the width of an index.
+        promoted = promoted if own.dtype.inexact else own.backend is not other.backend
         if own.dtype.is_complex != other.dtype.is_complex or (dtypes and own.dtype is not other.dtype and not promoted):
             raise AssertionError(f"{title}: {name}: dtypes differ: {own.dtype} and the reference's {other.dtype}")
 
@@ -123,9 +112,10 @@ def check_dtypes_without_baseline(title: str, ours: Mapping[str, Leaf], truth: M
             )
 
 
-def output_names(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
-    """Trees that pair up name their leaves alike, unless a namedtuple faces a tuple."""
-    return dict(zip((n for n in ours if n not in theirs), (n for n in theirs if n not in ours), strict=True))
+def output_names(ours: Call, theirs: Call) -> dict[str, str]:
+    """Ours by theirs. Trees that pair up name their leaves alike, unless a namedtuple faces a tuple."""
+    own, other = (called.outputs | called.integers for called in (ours, theirs))
+    return dict(zip((n for n in other if n not in own), (n for n in own if n not in other), strict=True))
 
 
 def compared_writes(
@@ -144,11 +134,6 @@ def compared_writes(
             who = "f" if name in ours.written else "the reference"
             skipped[f"a write to {name}"] = f"only {who} makes it; name the argument in mutates= to compare it"
     return compared, skipped
-
-
-def shared_cotangents(ours: Mapping[str, Leaf], truth: Mapping[str, Leaf]) -> dict[str, Leaf]:
-    """In our dtypes, so that both sides get the same values."""
-    return cotangents_of({name: Leaf(name, y.values, ours[name].dtype) for name, y in truth.items()})
 
 
 def _kind(leaf: Any) -> str:

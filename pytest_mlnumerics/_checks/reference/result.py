@@ -10,9 +10,11 @@ from ..._core import scope
 from ..._core.errors import InconclusiveCheck
 from ..._execution.checking import counted
 from ..._judging import wording
-from ..._judging.judge import OK, WRONG
-from .comparison import Comparison, Terms
+from ..._judging.findings import not_passed, wrong
+from ..._judging.judge import explaining_precision
+from .comparison import Comparison
 from .places import Places, find_places
+from .terms import Terms
 
 
 @dataclass(frozen=True)
@@ -28,42 +30,34 @@ class ReferenceResult:
 def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
     __tracebackhide__ = True
     findings = comparison.findings
-    statuses = {found.status for found in findings.values()}
-    places = find_places(comparison, terms) if WRONG in statuses else Places([], False, None)
+    places = find_places(comparison, terms) if wrong(findings) else Places([], False, None)
     if (margin := terms.options.margin) is not None:
         for found in findings.values():
             if found.expected.data.size:
                 apply_rule(found.actual, found.expected, found.rule, terms.options, found.extra())
-        margin.failed, margin.place = bool(statuses - {OK}), places.record
+        margin.failed, margin.place = bool(not_passed(findings)), places.record
         scope.current.record(terms.title.partition(" ")[0], margin)
-    if statuses - {OK}:
-        raise (AssertionError if WRONG in statuses else InconclusiveCheck)(_report(comparison, terms, places))
-    cancelled = {
-        f"the power to judge {name}": f"it is the small rest of terms that cancel. {found.remark}"
-        for name, found in findings.items()
-        if found.is_powerless
-    }
-    jumps = {
-        f"elements at a jump in {name}": f"{found.at_jumps:,} are off where the reference jumps"
-        for name, found in findings.items()
-        if found.at_jumps
-    }
+    if not_passed(findings):
+        raise (AssertionError if wrong(findings) else InconclusiveCheck)(_report(comparison, terms, places))
     return ReferenceResult(
-        (*findings, *comparison.exact),
+        (*map(str, findings), *comparison.reference.exact),
         max((found.resolution for found in findings.values()), default=0.0),
         max((found.used for found in findings.values()), default=0.0),
-        counted(comparison.skipped | cancelled | jumps),
+        counted(comparison.skipped),
     )
 
 
 def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
-    findings = comparison.findings
-    notes = [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
+    findings, baseline = comparison.findings, comparison.baseline()
+    notes = wording.precision_hint(
+        explaining_precision(comparison.ours, findings, comparison.expected, comparison.standard)
+    )
+    notes += [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
     if places.names_a_layer:  # nearly every row of the table would be wrong, and say nothing
-        wrong = [name for name, found in findings.items() if found.status == WRONG]
-        table, details = [f"wrong in the whole model: {', '.join(wrong[:3])}{', ...' if len(wrong) > 3 else ''}"], []
+        names = list(map(str, wrong(findings)))
+        table, details = [f"wrong in the whole model: {', '.join(names[:3])}{', ...' if len(names) > 3 else ''}"], []
     else:
-        table, details = wording.rows(findings, comparison.baseline()), wording.worst_in_detail(findings)
+        table, details = wording.rows(findings, baseline), wording.worst_in_detail(findings, baseline)
     lines = (f"  {line}".rstrip() for line in (*places.lines, *table, *notes))
     return "\n".join([f"{terms.title}: {wording.headline(findings)}", *lines, *details])
 

@@ -2,107 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..._core.dtypes import DType, finite_size, widen
-from ..._execution.leaves import Leaf
-from ..._execution.plan import described, is_random, widest
+from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
+from ..._core.exceptions import Unsupported, attempt
+from ..._execution.cotangents import cotangents_of
+from ..._execution.leaves import coarsest
+from ..._execution.plan import Plan, is_random, wider_precisions
 from ..._execution.program import Program
-from ..._execution.runs import Backward, Call
-from ..._judging.variants import Variant
-
-_ANOTHER_DRAW = 0.25  # the share of an output's size by which rounding never moves it, and another mask does
+from ..._execution.runs import Backward, Call, backward, call
+from ..._execution.sampling import Run
+from .pairing import check_structure, output_names, renamed, with_partners
+from .terms import Terms
 
 
 @dataclass(frozen=True)
 class Reference:
-    truth: Variant
+    run: Run  # in the widest precision that works
     true_call: Call
-    baseline: Variant | None
-    base_call: Call  # the truth's, if there is no baseline
+    true_backward: Backward | None
+    base_call: Call | None  # in the arguments' own dtypes, if it takes those
+    exact: list[str]  # the outputs that are no dense arrays, and have been found equal
     notes: list[str]
     skipped: dict[str, str]
-    cotangents: dict[str, Leaf] = field(default_factory=dict)
-    true_backward: Backward | None = None
-    no_gradients: str = ""  # why there are none
 
 
-class _NotDifferentiable(Exception):
-    pass
-
-
-def run_reference(
-    program: Program, notes: list[str], cotangents_for: Callable[[Call], dict[str, Leaf] | None], *, widened: bool
-) -> Reference:
-    """`cotangents_for` gives None if no gradients are wanted, or if the outputs do not pair up."""
+def run_reference(plan: Plan, program: Program, terms: Terms) -> Reference:
     __tracebackhide__ = True
-    baseline = Variant(program)
-    own: Call | Exception
-    try:
-        own = baseline.call()
-    except Exception as error:  # it may lack the arguments' dtype, as an FFT lacks bfloat16
-        own = error
+    ours, lacking = plan.program, ""
+    if not ours.checked:
+        lacking = "args hold nothing to differentiate"
+    elif not (ours.autodiff.differentiates and program.autodiff.differentiates):
+        lacking = "only torch and JAX differentiate"
+    gradients = terms.grads is not False and not lacking
+    program, notes = with_partners(ours, renamed(program, terms.layers or {}), gradients=gradients)
+    found, why_none = _widest(plan, program, terms, gradients=gradients)
+    if (lacking := lacking or why_none) and terms.grads:
+        raise ValueError(f"grads=True, but {lacking}")
+    is_left_out = lacking and terms.grads is None and ours.checked and ours.autodiff.differentiates
+    return replace(found, notes=notes, skipped=found.skipped | ({"gradients": lacking} if is_left_out else {}))
 
-    def attempt(precision: DType | None, *, gradients: bool) -> Reference:
-        __tracebackhide__ = True
-        truth = Variant(program, precision)
-        called = own if precision is None else truth.call()
-        if isinstance(called, Exception):
-            raise called
-        if isinstance(own, Call) and is_random(program, own) and _differ_grossly(own, called):
-            raise ValueError("its random draws depend on the dtype")
-        base = called if isinstance(own, Exception) else own
-        called = replace(called, tree=None)  # its arrays are copied, and its graph takes much memory
-        found = Reference(truth, called, baseline, base, notes, {})
-        if not gradients or (cotangents := cotangents_for(called)) is None:
-            return found
-        try:
-            run = truth.backward({name: u.values for name, u in cotangents.items()}, known=called.outputs)
-        except Exception as error:
+
+def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> tuple[Reference, str]:
+    """The first precision that works with gradients or, failing that, without. And why it has none, if so."""
+    __tracebackhide__ = True
+    own = attempt(call, program)  # it may lack the arguments' dtype, as an FFT lacks bfloat16
+    declined: dict[DType | None, Unsupported | str] = {}
+    without_gradients, why_none = None, ""
+    for precision in [*([] if terms.autocast else wider_precisions(program)), None]:
+        called = own if precision is None else attempt(call, program, precision)
+        if isinstance(called, Unsupported) or _draws_differ(program, own, called):
+            declined[precision] = called if isinstance(called, Unsupported) else "its random draws depend on the dtype"
+            continue
+        found = _paired(plan, Run(program, precision), called, own, declined.get(FLOAT64), terms)
+        del called  # its graph takes much memory
+        if not gradients:
+            return found, ""
+        without_gradients, outputs = without_gradients or found, found.true_call.outputs
+        # In f's dtypes, so that both sides get the same values.
+        cotangents = cotangents_of({n: replace(y, dtype=plan.first.outputs[n].dtype) for n, y in outputs.items()})
+        run = attempt(backward, found.run.program, cotangents, precision, known=outputs)
+        if isinstance(run, Unsupported):
+            declined[precision] = run
             # A function that needs NumPy arrays cannot take the tracers that stand for them.
-            needs_numpy = any(leaf.backend is not program.arrays for leaf in program.inputs)
-            if program.autodiff.lacks_mode(error) or needs_numpy:
-                raise _NotDifferentiable(f"the reference is not differentiable ({described(error)})") from error
-            raise
-        if not run.differentiable:
-            raise _NotDifferentiable("no output of the reference has a gradient")
-        for name in cotangents.keys() - run.differentiable:
-            cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
-        return replace(found, cotangents=cotangents, true_backward=run)
+            if program.autodiff.lacks_mode(run.error) or any(x.backend is not program.arrays for x in program.inputs):
+                why_none = f"the reference is not differentiable ({run})"
+        elif not run.differentiable:
+            why_none = "no output of the reference has a gradient"
+        else:
+            for name in cotangents.keys() - run.differentiable:
+                cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
+            return replace(found, run=replace(found.run, cotangents=cotangents), true_backward=run), ""
+    if without_gradients and why_none:
+        return without_gradients, why_none
+    raise next(why.error for why in reversed(declined.values()) if isinstance(why, Unsupported))
 
-    def best(*, gradients: bool) -> tuple[Reference, dict[str, Exception]]:
-        __tracebackhide__ = True
-        if not widened:
-            return attempt(None, gradients=gradients), {}
-        found, refusals = widest(program, lambda precision: attempt(precision, gradients=gradients))
-        lacking = [error for error in refusals.values() if isinstance(error, _NotDifferentiable)]
-        if found is None and lacking and isinstance(own, Exception):
-            raise lacking[0]
-        return found or attempt(None, gradients=gradients), refusals
 
-    try:
-        found, refusals = best(gradients=True)
-    except _NotDifferentiable as error:
-        found, refusals = best(gradients=False)
-        found = replace(found, no_gradients=str(error))
-    if refusals:
-        precision = found.truth.precision or "the given dtypes"
-        why = (
-            f"the reference refuses float64 ({described(refusals['float64'])}), so the truth is its run in {precision}"
+def _paired(
+    plan: Plan, run: Run, called: Call, own: Call | Unsupported, no_float64: Unsupported | str | None, terms: Terms
+) -> Reference:
+    """With its outputs named as f's are."""
+    __tracebackhide__ = True
+    exact = check_structure(terms, plan.first.tree, (own if isinstance(own, Call) else called).tree)
+    names, skipped = output_names(plan.first, called), {}
+    if no_float64:
+        instead = run.precision or "the given dtypes"
+        skipped["a float64 truth"] = (
+            f"the reference refuses float64 ({no_float64}), so the truth is its run in {instead}"
         )
-        found = replace(found, skipped={"a float64 truth": why})
-    if isinstance(own, Exception):
-        why = f"the reference refuses the arguments' dtypes ({described(own)})"
-        found = replace(found, baseline=None, skipped=found.skipped | {"the baseline": why})
-    return found
+    if isinstance(own, Unsupported):
+        skipped["the baseline"] = f"the reference refuses the arguments' dtypes ({own})"
+
+    def named(found: Call) -> Call:
+        outputs, integers = ({names.get(n, n): y for n, y in part.items()} for part in (found.outputs, found.integers))
+        return replace(found, tree=None, outputs=outputs, integers=integers)
+
+    base_call = named(own) if isinstance(own, Call) else None
+    run = replace(run, program=replace(run.program, output_names=names))
+    return Reference(run, named(called), None, base_call, exact, [], skipped)
 
 
-def _differ_grossly(own: Call, wide: Call) -> bool:
-    for name, leaf in wide.outputs.items():
-        true = widen(leaf.values)
-        if finite_size(widen(own.outputs[name].values) - true).sum() > _ANOTHER_DRAW * finite_size(true).sum():
-            return True
-    return False
+def _draws_differ(program: Program, own: Call | Unsupported, wide: Call) -> bool:
+    """Another dropout mask changes some elements by their own size. Rounding leaves at least half of their digits."""
+    if isinstance(own, Unsupported) or own is wide or not is_random(program, own):
+        return False
+    share = math.sqrt(coarsest([*program.inputs, *own.outputs.values()]).eps)
+    return any(
+        finite_size(widen(own.outputs[name].values) - widen(y.values)).max(initial=0) > share * largest_finite(y.values)
+        for name, y in wide.outputs.items()
+    )

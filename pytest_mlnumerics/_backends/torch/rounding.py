@@ -1,0 +1,108 @@
+"""Runs a torch function, forward and backward, with each operator's result rounded at random."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..._core.dtypes import FLOAT32, Array, DType, as_dtype
+from ..._core.exceptions import call_user
+from ..protocols import Flat
+from ..rounding import Operation, Rounder, Rounding, noise_of
+from .arrays import ARRAYS
+from .modes import each_operator, is_dense
+
+_ORDERING = re.compile(r"(arg|cum|nan)?(max|min|sort|topk|kthvalue|median)|.*max_pool\dd(_with_indices)?")
+_UNTOUCHED = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+_CASTS = ("_to_copy", "copy_")  # they lack the tag, and have no terms that could cancel
+
+
+class TorchRounder(Rounder):
+    xp = torch
+
+    def __init__(self, rounding: Rounding, seed: int) -> None:
+        super().__init__(rounding, seed)
+        self._varying: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # what depends on an argument
+
+    def evaluate(self, function: Flat, arrays: Sequence[Any], constant: Sequence[bool]) -> list[Any]:
+        given = (x for x, is_constant in zip(arrays, constant, strict=True) if not is_constant and is_dense(x))
+        self._varying.update(x.untyped_storage() for x in given)
+        with sdpa_kernel(SDPBackend.MATH), each_operator(self._operator):  # a fused attention hides its matmuls
+            return function(arrays)
+
+    def dtype_of(self, array: Any) -> DType:
+        return as_dtype(array.dtype)
+
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.to(ARRAYS.dtype_object(dtype))
+
+    def scaled(self, array: Any, factors: Array, noise: float) -> Any:
+        return torch.addcmul(array, array, torch.from_numpy(factors).to(array.device), value=noise)
+
+    def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name, tensors = op.__name__.partition(".")[0], [x for x in tree_leaves((args, kwargs)) if is_dense(x)]
+        if name.endswith("norm_backward") and self.rounding.dtype.eps > FLOAT32.eps and op in decomposition_table:
+            with each_operator(self._operator):  # a kernel may round the means that all elements of a row share
+                return call_user(decomposition_table[op], *args, **kwargs)
+        operands = [x for x in tensors if _is_floating(x)]
+        # A kernel may write anything into empty memory, and a closure may hold a model's weights.
+        varies = "empty" in name or any(x.requires_grad or x.untyped_storage() in self._varying for x in tensors)
+        is_rounded = operands and not (
+            op.is_view or _UNTOUCHED & set(op.tags) or "empty" in name or "c10d" in op.namespace
+        )
+        is_mutable = op._schema.is_mutable
+        before = {id(x): x.clone() if is_mutable and is_rounded else x for x in tensors}
+
+        def rerun(others: Sequence[Any], dtype: DType | None) -> list[Any]:
+            given = before | {id(x): other for x, other in zip(operands, others, strict=True)}
+
+            def replaced(x: Any) -> Any:
+                if dtype and isinstance(x, torch.dtype) and (x.is_floating_point or x.is_complex):
+                    return ARRAYS.dtype_object(as_dtype(x).with_parts(dtype))
+                # Batch norm writes its statistics without saying so.
+                return (
+                    given[id(x)].clone() if id(x) in given and (is_mutable or "norm" in name) else given.get(id(x), x)
+                )
+
+            new_args, new_kwargs = tree_map(replaced, (args, kwargs))
+            found = _results(call_user(op, *new_args, **new_kwargs), new_args)
+            if op is torch.ops.aten._log_softmax.default:  # a kernel may round the logsumexp that it subtracts
+                total, noise = (
+                    new_args[0].logsumexp(args[1], True),
+                    noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)),
+                )
+                found[0] += total - self.moved(total, noise)
+            return found
+
+        returned = call_user(op, *args, **kwargs)
+        results = _results(returned, args)
+        if varies:
+            self._varying.update(y.untyped_storage() for y in results)
+        if is_rounded:
+            is_pointwise = torch.Tag.pointwise in op.tags or name in _CASTS or name.startswith("_foreach")
+            is_ordering = bool(_ORDERING.fullmatch(name)) and not all(map(_is_floating, results))
+            originals, is_opaque = [before[id(x)] for x in operands], op.namespace not in ("aten", "prims")
+            operation = Operation(name, originals, rerun, is_pointwise, not varies, is_ordering, is_opaque)
+            for y, new in zip(results, self.rounded(operation, results), strict=True):
+                if new is not y:
+                    y.copy_(new)
+        return returned
+
+
+def _results(returned: Any, args: Any) -> list[torch.Tensor]:
+    """An operator that returns nothing has written its first argument."""
+    return [y for y in tree_leaves(args[0] if returned is None and args else returned) if is_dense(y)]
+
+
+def _is_floating(tensor: torch.Tensor) -> bool:
+    return as_dtype(tensor.dtype).inexact
+
+
+ROUNDING = TorchRounder

@@ -1,0 +1,92 @@
+"""What results are held to, and what is found of each. Records only: `wording.py` turns them into text."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backends.protocols import View
+from .._compare.elements import Rule
+from .._core.dtypes import Array, DType
+from .._core.tolerances import Tolerance
+from .._execution.keys import Key, Results
+from .._execution.leaves import Leaf
+from .._execution.sampling import Run
+from .._numerics.budget import Budget, Choices
+
+
+class Verdict(enum.Enum):
+    """All but the first two are ways of being inconclusive."""
+
+    OK = enum.auto()
+    WRONG = enum.auto()
+    SHARED_BIAS = enum.auto()
+    ILL_CONDITIONED = enum.auto()
+    NARROW_ROUNDING = enum.auto()
+    TIE = enum.auto()
+    UNDEFINED = enum.auto()
+
+
+class Allowance(NamedTuple):
+    dtype: DType  # whose rounding the tolerance is meant for
+    tolerance: Tolerance
+    is_measured: bool = True  # or else the tolerance is the whole budget
+
+
+@dataclass(frozen=True)
+class Standard:
+    allowance: Callable[[Leaf], Allowance]
+    working: DType  # the coarsest of the arguments and the outputs
+    precision: DType | None = None  # what the caller says that f may round to inside
+    factor: float = 2.0
+    equal_nan: bool = False
+    outliers: Callable[[int], int] = lambda _: 0
+    unbiased: bool = False
+    is_autocast: bool = False  # then only matmuls and their kin use `precision`, and an overflow is wrong
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The results that are taken for the truth, and the run that gave them."""
+
+    run: Run
+    truth: Results
+    is_f: bool = True  # whether it is the function under test itself, for want of a reference
+    baseline: Callable[[Collection[Key]], Results] | None = None  # the reference in the arguments' own dtypes
+
+
+@dataclass(frozen=True)
+class Finding:
+    actual: View
+    expected: View
+    rule: Rule
+    verdict: Verdict
+    used: float  # the largest error, as a share of its budget
+    resolution: float  # the smallest common factor that would fail
+    budget: Budget | Choices | None = None  # None if a NaN or an infinity is wrong, and nothing was measured
+
+    def extra(self) -> Array | None:
+        """What rounding adds to the tolerance of each element."""
+        if (budget := self.budget) is None or not budget.missed.size:
+            return None
+        added = (
+            budget.bounds() - budget.tolerance if isinstance(budget, Budget) else np.where(budget.matched, np.inf, 0)
+        )
+        extra = np.full(self.expected.shape, float(np.median(added)) if isinstance(budget, Budget) else 0.0)
+        extra.reshape(-1)[budget.missed] = added
+        return extra
+
+
+Findings = dict[Key, Finding]
+
+
+def wrong(findings: Findings) -> Findings:
+    return {key: found for key, found in findings.items() if found.verdict is Verdict.WRONG}
+
+
+def not_passed(findings: Findings) -> Findings:
+    return {key: found for key, found in findings.items() if found.verdict is not Verdict.OK}
