@@ -18,6 +18,7 @@ from .protocols import Flat
 _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must be able to flip whatever that can
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
+_FIRST_LOOK = 1024  # elements, which nearly always show that an array is not in some dtype
 _SHORTEST_TABLE = 1 << 16  # of random numbers, so that two small operations rarely get the same ones
 
 
@@ -25,7 +26,7 @@ class Exactness(enum.Enum):
     EXACT = enum.auto()  # it selects, moves or doubles values
     INEXACT = enum.auto()
     CANCELS = enum.auto()  # it gives exact zeros, where another method would leave a residue
-    OPAQUE = enum.auto()  # it cannot be run in float64, to find out
+    OPAQUE = enum.auto()  # it cannot be run in another dtype, to find out
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +36,14 @@ class Rounding:
     dtype: DType = FLOAT64  # what an operation on the arguments is rounded to, if that is coarser than its own
     pointwise: bool = True  # whether that holds for pointwise operations too
     only: DType | None = None  # or only for the operations in this dtype
+    breaks_ties: bool = True  # either way, as another kernel may
     exactness: dict[tuple[int, str], Exactness] = field(default_factory=dict)  # found once for the whole series
     seen: set[DType] = field(default_factory=set)  # the dtypes in which the function computed on its arguments
 
     @property
     def coarsest(self) -> DType:
-        return functools.reduce(
-            coarser, (dtype for dtype in self.seen if not dtype.is_narrow), FLOAT64
-        )  # float8 is only stored
+        """float8 is only stored, and computed with in 16 bits."""
+        return functools.reduce(coarser, (dtype for dtype in self.seen if not dtype.is_narrow), FLOAT64)
 
 
 class Operation(NamedTuple):
@@ -97,8 +98,8 @@ class Rounder:
         """What to go on with in place of `results`."""
         self._count += 1
         results, dtypes = list(results), [self.dtype_of(y) for y in results]
-        if operation.is_ordering:  # a tie may be broken either way
-            near = self._near(operation, FLOAT64, FLOAT64) or results
+        if operation.is_ordering:
+            near = (self.rounding.breaks_ties and self._near(operation, FLOAT64, FLOAT64)) or results
             return [y if dtype.inexact else new for y, dtype, new in zip(results, dtypes, near, strict=True)]
         floats = [index for index, dtype in enumerate(dtypes) if dtype.inexact and 0 not in results[index].shape]
         if not floats:
@@ -135,7 +136,8 @@ class Rounder:
         grid = coarser(target, FLOAT32)  # nothing is wider than float64, so that is tried as float32 is
         # An operand of another dtype stays as it is, since a cast is just where its rounding happens.
         operands = [self._held(x, grid) if self.dtype_of(x) is own else x for x in operation.operands]
-        found = attempt(operation.rerun, [self.cast(x, self.dtype_of(x).widened) for x in operands], FLOAT64)
+        wide = FLOAT64 if grid.part is FLOAT32 else FLOAT32
+        found = attempt(operation.rerun, [self.cast(x, self.dtype_of(x).with_parts(wide)) for x in operands], wide)
         if isinstance(found, Unsupported):
             return Exactness.OPAQUE
         floats = [y for y in found if self.dtype_of(y).inexact]
@@ -175,6 +177,8 @@ class Rounder:
         return array if grid.eps <= own.eps else self.cast(self.cast(array, own.with_parts(grid)), own)
 
     def _holds(self, array: Any, grid: DType, rtol: float = 0.0) -> bool:
+        if math.prod(array.shape) > _FIRST_LOOK and not self._holds(array.reshape(-1)[:_FIRST_LOOK], grid, rtol):
+            return False
         held = self._held(array, grid)
         differs = abs(held - array) > rtol * abs(array) if rtol else held != array
         return not differs.any() or not (differs & self.xp.isfinite(held)).any()

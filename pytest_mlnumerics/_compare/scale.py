@@ -47,10 +47,13 @@ def typical_magnitude(view: View, *, of_constants: bool = True) -> float:
 def largest_magnitude(view: View) -> float:
     """Over the whole array, since a sample would miss the diagonal of a large identity matrix."""
     storage = view.storage
-    tops = [part[part.argmax() :][:1] + 0 for part in _all_nonzero(view, math.inf) if len(part)]
+    sample = _nonzero(storage.computable(storage.take(view.data)))
+    tops = [part[part.argmax() :][:1] + 0 for part in map(abs, _parts(view)) if len(part)]
+    if not all(0 < float(top[0]) < math.inf for top in tops):  # picking out the others is slow
+        tops = [part[part.argmax() :][:1] + 0 for part in _all_nonzero(view, math.inf) if len(part)]
     if not tops:
         return 0.0
-    sizes = storage.sort([_nonzero(storage.computable(storage.take(view.data))), *tops])
+    sizes = storage.sort([sample, *tops])
     live, top = _without_fills(sizes, least=1), float(sizes[-1])
     # Ones beside the dust of their own rounding are no fill.
     if len(live) == len(sizes) or (float(live[-1]) <= DUST_CAP and _leaves_dust(top)):

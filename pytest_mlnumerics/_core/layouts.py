@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     def fill(self, values: Array) -> Array:
         """A new buffer whose view shows `values`. Where the layout repeats an element, the first one wins."""
         # Gaps hold a plausible wrong value, so that a kernel that reads them gets a wrong result.
-        buffer = np.full(self.span, 7, np.uint8).astype(values.dtype)
+        buffer = np.full(self.span, np.uint8(7).astype(values.dtype))
         first = tuple(slice(None) if stride else slice(1) for stride in self.strides)
         self.view(buffer)[(*first, ...)] = values[(*first, ...)]
         return buffer

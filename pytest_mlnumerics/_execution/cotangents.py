@@ -9,25 +9,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.dtypes import Array, widen
+from .._core.blocks import sample_positions
+from .._core.dtypes import Array, DType, as_dtype, widen
 from .._core.exceptions import Unsupported, attempt
 from .._core.layouts import LAYOUTS, Layout, named_layout
 from .leaves import Leaf, same_bits
 from .program import Program
 from .runs import Backward, backward, differentiating
 
+_TABLE = 1024
+
 
 def random_factors(rng: np.random.Generator, like: Array) -> Array:
     """Random signs, with sizes from 0.5 to 2: never so small that they hide an element."""
-    return widen(_factors(rng, like, positive=0.5))
+    return _factors(rng, like.shape, as_dtype("complex128" if like.dtype.kind == "c" else "float64"), positive=0.5)
 
 
-def _factors(rng: np.random.Generator, like: Array, positive: float) -> Array:
-    sizes = np.asarray(rng.random(like.shape, np.float32))
-    sizes *= 1.5
-    sizes += 0.5
-    sizes *= 1 - 2 * np.asarray(rng.integers(0, 256, like.shape, np.uint8) >= 256 * positive).view(np.int8)
-    return np.asarray(sizes + 1j * _factors(rng, sizes, positive) if like.dtype.kind == "c" else sizes)
+def _factors(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, positive: float) -> Array:
+    """Picked from a short table, which takes a fraction of the time of drawing and rounding each."""
+    parts = rng.uniform(0.5, 2, (2, _TABLE)) * np.where(rng.random((2, _TABLE)) < positive, 1, -1)
+    table = dtype.store(parts[0] + 1j * parts[1] if dtype.is_complex else parts[0])
+    return np.asarray(table[rng.integers(0, _TABLE, shape, np.uint16)])
 
 
 def cotangents_of(outputs: Mapping[str, Leaf], seed: int = 0) -> dict[str, Leaf]:
@@ -37,14 +39,14 @@ def cotangents_of(outputs: Mapping[str, Leaf], seed: int = 0) -> dict[str, Leaf]
     """
     rng, found = np.random.default_rng(seed), {}
     for name, y in outputs.items():
-        values = y.dtype.store(_factors(rng, y.values, positive=0.75))
+        values = _factors(rng, y.values.shape, y.dtype, positive=0.75)
         values[~np.isfinite(y.values)] = 0
         found[name] = replace(y, values=values, role="seed")
     return found
 
 
 class LaidOut(NamedTuple):
-    """A layout of the cotangents under which the backward pass gives other bits than for contiguous ones, or raises."""
+    """A layout of the cotangents under which the backward pass gives other gradients than for contiguous ones, or raises."""
 
     layout: str
     cotangents: Mapping[str, Leaf]  # in that layout. An expanded one repeats some values in place of others
@@ -111,4 +113,16 @@ def _as_held(cotangent: Leaf) -> Leaf:
 
 
 def _differing(first: Mapping[str, Leaf], second: Mapping[str, Leaf]) -> dict[str, Leaf]:
-    return {name: leaf for name, leaf in first.items() if not same_bits(leaf.values, second[name].values)}
+    """Another layout may sum in another order. An ulp of that is no news, and the contiguous ones are judged anyway."""
+    return {name: leaf for name, leaf in first.items() if not _within_an_ulp(leaf, second[name])}
+
+
+def _within_an_ulp(first: Leaf, second: Leaf) -> bool:
+    if same_bits(first.values, second.values):
+        return True
+    differing = np.not_equal(
+        *(x.values.view(f"u{x.values.itemsize}") if x.values.itemsize < 4 else x.values for x in (first, second))
+    )
+    left, right = widen(first.values[differing]), widen(second.values[differing])
+    typical = np.median(np.abs(widen(second.values.flat[sample_positions(second.values.size)])))
+    return bool((np.abs(left - right) <= first.dtype.eps * (np.abs(right) + typical)).all())

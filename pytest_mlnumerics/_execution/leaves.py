@@ -48,7 +48,8 @@ class Leaf:
         """`values` as a new array like this one."""
         if self.role == "number":
             return backend.from_number(values.item())
-        stored = np.asarray(values).astype(self.dtype.in_precision(precision).numpy, order="C")
+        is_copied = layout is not None and backend is self.backend and backend.has_layouts  # as it is laid out
+        stored = np.asarray(values).astype(self.dtype.in_precision(precision).numpy, order="C", copy=not is_copied)
         if backend is not self.backend:
             return backend.adopt(stored, None)
         return backend.adopt(stored, self.device, layout, self.placement)

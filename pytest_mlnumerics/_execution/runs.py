@@ -133,13 +133,9 @@ def backward(
     cotangents: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
-    known: Mapping[str, Leaf] | None = None,
 ) -> Backward:
-    """A forward and a backward pass. An output that is `known` from an earlier run is not held twice."""
     __tracebackhide__ = True
     with differentiating(program, precision, values) as forward:
-        outputs = forward.outputs
-        outputs |= {n: y for n, y in (known or {}).items() if n in outputs and same_bits(y.values, outputs[n].values)}
         return forward.backward(cotangents)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends.rounding import Rounder, Rounding, noise_of
-from .._core.dtypes import FLOAT32, TF32, DType, widen
+from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType
 from .._core.exceptions import Unsupported, attempt
 from .keys import Key, Kind, Results, change
 from .leaves import Leaf
@@ -32,10 +32,13 @@ class Run:
         found = self._pass(keys, rounder, differentiated=True) if self.cotangents or self.tangents else {}
         return found | self._pass(keys, rounder, differentiated=False) if set(keys) - set(found) else found
 
-    def sample(self, keys: Collection[Key], rounding: Rounding, seed: int) -> Results | Unsupported:
-        """A function whose operations cannot be seen runs as it is."""
-        found = attempt(self.results, keys, _backends.rounder(self.program.framework)(rounding, seed))
-        return attempt(self.results, keys) if isinstance(found, Unsupported) else found
+    def sample(self, keys: Collection[Key], rounding: Rounding | None, seed: int) -> Results:
+        """A function whose operations cannot be seen runs as it is. One that raises gives no results."""
+        rounder = rounding and _backends.rounder(self.program.framework)(rounding, seed)
+        for candidate in dict.fromkeys((rounder, None)):
+            if not isinstance(found := attempt(self.results, keys, candidate), Unsupported):
+                return {key: found[key] for key in keys if key in found}
+        return {}
 
     def computes_in(self, keys: Collection[Key]) -> DType:
         """The coarsest dtype in which the function is seen to round what depends on its arguments."""
@@ -47,15 +50,17 @@ class Run:
         rounder, rng = Rounder(Rounding(), seed), np.random.default_rng(seed)
 
         def move(leaf: Leaf) -> Leaf:
-            own, values = leaf.dtype.in_precision(self.precision), widen(leaf.values)
+            own = leaf.dtype.in_precision(self.precision)
             noise = noise_of(dtype if dtype.eps > FLOAT32.eps else min(dtype, leaf.dtype, key=lambda x: x.eps))
-            new = rounder.moved(values, noise)
-            if ties:  # what has no negative value gets none
-                offsets = rng.uniform(-1 if (values.real < 0).any() else 0, 1, values.shape)
-                new = np.where(values == 0, noise * offsets, new)
-            new = new if dtype is TF32 or leaf.dtype.is_complex or dtype.eps <= FLOAT32.eps else dtype.round(new)
-            new = own.store(np.where((np.abs(new) > 1) & (np.abs(values) <= 1), values, new))
-            return replace(leaf, values=np.where(np.isfinite(new), new, own.store(values)), dtype=own, original=None)
+            values = leaf.dtype.in_precision(FLOAT32 if noise > FLOAT32.eps else FLOAT64).store(leaf.values)
+            new = np.asarray(rounder.moved(values, noise))
+            if ties and (zeros := values == 0).any():  # what has no negative value gets none
+                new[zeros] = noise * rng.uniform(-1 if (values.real < 0).any() else 0, 1, zeros.sum())
+            if dtype.eps > FLOAT32.eps and dtype is not TF32 and not own.is_complex:
+                new = dtype.round(new)  # so that every operation reads the same
+            sizes = np.abs(new)
+            np.copyto(new, values, where=~(sizes <= own.largest) | ((sizes > 1) & (np.abs(values) <= 1)))
+            return replace(leaf, values=own.store(new), dtype=own, original=None)
 
         seeds = ({name: move(x) for name, x in given.items()} for given in (self.cotangents, self.tangents))
         return Run(replace(self.program, inputs=tuple(map(move, self.program.inputs))), self.precision, *seeds)

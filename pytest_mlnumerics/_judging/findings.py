@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from .._core.tolerances import Tolerance
 from .._execution.keys import Key, Results
 from .._execution.leaves import Leaf
 from .._execution.sampling import Run
-from .._numerics.budget import Budget, Choices
+from .._numerics.budget import GROSS, Budget, Choices
 
 
 class Verdict(enum.Enum):
@@ -68,6 +68,17 @@ class Finding:
     used: float  # the largest error, as a share of its budget
     resolution: float  # the smallest common factor that would fail
     budget: Budget | Choices | None = None  # None if a NaN or an infinity is wrong, and nothing was measured
+
+    def concluded(self, verdict: Verdict) -> Finding:
+        """With what the budget has come to."""
+        budget = self.budget
+        if not isinstance(budget, Budget):
+            return replace(self, verdict=verdict, used=min(self.used, 1.0) if verdict is Verdict.OK else self.used)
+        used = float((budget.error / budget.bounds()).max()) if budget.missed.size else self.used
+        if (gain := budget.statistics().get("gain")) is None or not 0 < gain.limit < GROSS:
+            return replace(self, verdict=verdict, used=used)
+        resolution = max(self.resolution, gain.limit)
+        return replace(self, verdict=verdict, used=max(used, abs(gain.value) / gain.limit), resolution=resolution)
 
     def extra(self) -> Array | None:
         """What rounding adds to the tolerance of each element."""

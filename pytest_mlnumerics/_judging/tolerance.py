@@ -39,9 +39,9 @@ def first_look(key: Key, ours: Leaf, truth: Leaf, standard: Standard) -> Finding
     rule = Rule.of(expected, dtype, tolerance, standard.equal_nan, measured=True)
     if verdict is Verdict.WRONG:
         return Finding(actual, expected, rule, verdict, np.inf, 0.0)
-    unit = rule.unit(true)
-    error = np.abs(found - true) if tolerance.ulps is None else rule.error(found, true) * unit
-    allowed = rule.allowed(true) * unit
+    error, allowed = np.abs(found - true), rule.allowed(true)
+    if tolerance.ulps is not None:
+        error, allowed = rule.error(found, true) * rule.unit(true), allowed * rule.unit(true)
     used = float(np.fmax.reduce(error / allowed, initial=0))
     largest, rtol = largest_magnitude(_view(true, ours, "")), default_rtol(dtype)
     at_largest = np.array([largest])

@@ -15,6 +15,7 @@ from .._numerics.budget import GROSS, Budget
 from .findings import Finding, Findings, Verdict, not_passed, wrong
 
 _ROWS = 24  # of a table, before those that passed are left out
+_NO_SHARE = 1e4  # an error this many times the truth is not worth giving as a share of it
 DOUBTS = {
     Verdict.SHARED_BIAS: "f is as far from the float64 reference as the reference itself is in this dtype, but rounding"
     " does not explain that. The reference behaves differently here (a default eps, random draws, a stalled sum, an"
@@ -66,7 +67,9 @@ def remarks(found: Finding, baseline: Leaf | None = None) -> list[str]:
     if not isinstance(budget := found.budget, Budget):
         return []
     lines = [f"RMS error: {_percent(budget.rms_error())}"]
-    if baseline is not None:
+    if budget.rms_error() > _NO_SHARE:
+        lines = ["The result should be zero, or next to it."]
+    elif baseline is not None:
         lines[0] += f", where the reference in {baseline.dtype} has {_percent(budget.rms_error_of(baseline.values))}"
     elif sampled := budget.rms_error_of_samples():
         lines[0] += f", where rounding at random gives {_percent(sampled)}"
@@ -103,7 +106,7 @@ def mismatch_of(found: Finding) -> ArrayMismatch:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if share < np.inf else "no share of a result that is zero"
+    return f"{100 * share:.3g}%"
 
 
 def _errors(found: Finding, baseline: Leaf | None) -> list[str]:

@@ -45,8 +45,10 @@ class Budget:
         self.missed = np.flatnonzero(error > tolerance)
         self.error, self.tolerance, self._truth = error[self.missed], tolerance[self.missed], truth[self.missed]
         self._worst = np.zeros_like(self.error)
+        self._bounds: Array | None = None
         self._probes = _probes(truth, largest)
         self._probed = widen(truth[self._probes])
+        self.is_zero = not self._probed.any()
         self._ours = widen(ours[self._probes]) - self._probed
         self._baseline, self._samples = np.zeros_like(self._ours), list[Array]()
         self._power = _power(truth, truth, largest) if self.missed.size else 0.0
@@ -56,6 +58,7 @@ class Budget:
         """Take a run of the reference. Where that is not finite, it shows nothing."""
         error = np.abs(values.reshape(-1)[self.missed].astype(self._truth.dtype) - self._truth)
         np.maximum(self._worst, error, out=self._worst, where=error < np.inf)
+        self._bounds = None
         if is_baseline:
             self._baseline = self._probe(values)
         else:
@@ -63,18 +66,20 @@ class Budget:
 
     def bounds(self) -> Array:
         """Another method has its worst luck at other elements, so a few may have the noise of the median element."""
-        own: Array = np.hypot(self.tolerance, self.limits.factor * self._worst)
-        if not self._probes.size or np.count_nonzero(self.error > own) > max(_FEW, _SMALL_SHARE * self.size):
-            return own
-        floor = self.limits.factor * float(np.median(self._probed_worst()))
-        return np.maximum(own, np.hypot(self.tolerance, floor))
+        if self._bounds is None:
+            self._bounds = np.hypot(self.tolerance, self.limits.factor * self._worst)
+            if self._probes.size and np.count_nonzero(self.error > self._bounds) <= max(_FEW, _SMALL_SHARE * self.size):
+                floor = self.limits.factor * float(np.median(self._probed_worst()))
+                self._bounds = np.maximum(self._bounds, np.hypot(self.tolerance, floor))
+        return self._bounds
 
     def elements_over(self) -> int:
         return max(int(np.count_nonzero(self.error > self.bounds())) - self.limits.outliers, 0)
 
     def misses(self) -> int:
-        """A common factor counts for all the elements that show it."""
-        return self.elements_over() + self._probes.size * any(test.is_over for test in self.statistics().values())
+        """A common factor that is far past its limit counts for all the elements that show it."""
+        over = [abs(test.value) > 4 * test.limit for test in self.statistics().values() if test.is_over]
+        return self.elements_over() + len(over) + any(over) * self._probes.size
 
     def statistics(self) -> dict[str, Statistic]:
         """The least-squares factor of the truth in our error and, if asked for, its mean toward zero and upward.
@@ -82,7 +87,7 @@ class Budget:
         Noise averages out of them and a wrong constant does not. A noisy element counts for less.
         """
         truth, limits = self._probed, self.limits
-        if not truth.any():
+        if self.is_zero:
             return {}
         noise = np.hypot(limits.rtol * (np.abs(truth) + np.median(np.abs(truth))), 2 * self._probed_worst())
         weights = np.where(np.isin(self._probes, self.missed[self._outliers()]), 0, 1 / noise)
@@ -162,5 +167,6 @@ def _probes(truth: Array, largest: float) -> Array:
 
 def _power(values: Array, truth: Array, largest: float) -> float:
     """The sum of squares, in units in which it cannot overflow."""
-    scaled = np.where(np.abs(truth) <= largest, np.abs(values), 0) / np.float64(largest or 1)
-    return float(scaled @ scaled)
+    scaled = np.abs(values) * (np.abs(truth) <= largest)
+    scaled /= largest or 1
+    return float(np.einsum("i,i", scaled, scaled, dtype=np.float64))

@@ -17,7 +17,8 @@ from ..._execution.runs import Backward, Call
 from ..._execution.sampling import Run
 from ..._judging import wording
 from ..._judging.findings import Allowance, Expectation, Finding, Standard, not_passed, wrong
-from ..._judging.judge import explaining_precision, judge
+from ..._judging.hints import explaining_precision
+from ..._judging.judge import judge
 from .derived import Derivative
 from .point import Point, element_name
 from .rules import CannotTell, Settings, WrongDerivative

@@ -22,7 +22,6 @@ from ..._execution.program import Program
 from ..._execution.runs import Backward, Call, backward
 from ..._judging.findings import Expectation, Findings, Standard, not_passed, wrong
 from ..._judging.judge import judge
-from ..._judging.tolerance import first_look
 from ..._judging.wording import layout_crash
 from .pairing import check_dtypes_without_baseline, check_leaves, compared_writes
 from .terms import Terms
@@ -124,15 +123,10 @@ def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
 def _judge_layout(laid_out: LaidOut, scale: float, reference: Reference, standard: Standard, terms: Terms) -> Findings:
     """The reference gets the cotangents in the same layout, for which it may have a kernel that rounds more."""
     __tracebackhide__ = True
-    layout, cotangents, gradients, contiguous = laid_out
+    layout, cotangents, gradients, _ = laid_out
     if isinstance(gradients, Unsupported):
         raise AssertionError(f"{terms.title}: {layout_crash(layout, gradients)}") from gradients.error
     found = keyed(Kind.GRADIENT, _scaled(gradients, 1 / scale), f", for a strided cotangent ({layout})")
-    # The contiguous gradients are judged anyway, and stand for those that are within the tolerance of them.
-    contiguous = _scaled(contiguous, 1 / scale)
-    found = {key: g for key, g in found.items() if first_look(key, g, contiguous[key.name], standard).used > 1}
-    if not found:
-        return {}
     run = replace(reference.run, cotangents=_scaled(cotangents, 1 / scale))
     if isinstance(truth := attempt(run.results, [key.plain for key in found]), Unsupported):
         run = replace(run, cotangents={name: replace(u, layout=None) for name, u in run.cotangents.items()})

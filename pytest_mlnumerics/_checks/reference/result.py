@@ -11,7 +11,7 @@ from ..._core.errors import InconclusiveCheck
 from ..._execution.checking import counted
 from ..._judging import wording
 from ..._judging.findings import not_passed, wrong
-from ..._judging.judge import explaining_precision
+from ..._judging.hints import explaining_precision
 from .comparison import Comparison
 from .places import Places, find_places
 from .terms import Terms

@@ -10,12 +10,13 @@ import numpy as np
 from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.cotangents import cotangents_of
+from ..._execution.keys import Kind, keyed
 from ..._execution.leaves import coarsest
 from ..._execution.plan import Plan, is_random, wider_precisions
 from ..._execution.program import Program
 from ..._execution.runs import Backward, Call, backward, call
 from ..._execution.sampling import Run
-from .pairing import check_structure, output_names, renamed, with_partners
+from .pairing import check_leaves, check_structure, output_names, renamed, with_partners
 from .terms import Terms
 
 
@@ -51,9 +52,12 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
     __tracebackhide__ = True
     own = attempt(call, program)  # it may lack the arguments' dtype, as an FFT lacks bfloat16
     declined: dict[DType | None, Unsupported | str] = {}
-    without_gradients, why_none = None, ""
+    why_none = ""
     for precision in [*([] if terms.autocast else wider_precisions(program)), None]:
-        called = own if precision is None else attempt(call, program, precision)
+        # The differentiated run gives the floating outputs too, so a call is needed only for anything else.
+        needs_call = not gradients or isinstance(own, Unsupported) or own.written or own.integers
+        needs_call = precision is not None and (needs_call or is_random(program, own))
+        called = attempt(call, program, precision) if needs_call else own
         if isinstance(called, Unsupported) or _draws_differ(program, own, called):
             declined[precision] = called if isinstance(called, Unsupported) else "its random draws depend on the dtype"
             continue
@@ -61,10 +65,12 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         del called  # its graph takes much memory
         if not gradients:
             return found, ""
-        without_gradients, outputs = without_gradients or found, found.true_call.outputs
-        # In f's dtypes, so that both sides get the same values.
-        cotangents = cotangents_of({n: replace(y, dtype=plan.first.outputs[n].dtype) for n, y in outputs.items()})
-        run = attempt(backward, found.run.program, cotangents, precision, known=outputs)
+        # Like the reference's outputs, and in f's dtypes, so that both sides get the same values.
+        cotangents = {
+            name: replace(found.true_call.outputs[name], values=u.values, dtype=u.dtype, role="seed")
+            for name, u in cotangents_of(plan.first.outputs).items()
+        }
+        run = attempt(backward, found.run.program, cotangents, precision)
         if isinstance(run, Unsupported):
             declined[precision] = run
             # A function that needs NumPy arrays cannot take the tracers that stand for them.
@@ -75,9 +81,10 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         else:
             for name in cotangents.keys() - run.differentiable:
                 cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
-            return replace(found, run=replace(found.run, cotangents=cotangents), true_backward=run), ""
-    if without_gradients and why_none:
-        return without_gradients, why_none
+            true_call, wide = replace(found.true_call, outputs=run.outputs), replace(found.run, cotangents=cotangents)
+            return replace(found, run=wide, true_call=true_call, true_backward=run), ""
+    if why_none:
+        return _widest(plan, program, terms, gradients=False)[0], why_none
     raise next(why.error for why in reversed(declined.values()) if isinstance(why, Unsupported))
 
 
@@ -101,6 +108,7 @@ def _paired(
         return replace(found, tree=None, outputs=outputs, integers=integers)
 
     base_call = named(own) if isinstance(own, Call) else None
+    check_leaves(terms.title, *(keyed(Kind.OUTPUT, x.outputs) for x in (plan.first, named(called))), dtypes=False)
     run = replace(run, program=replace(run.program, output_names=names))
     return Reference(run, named(called), None, base_call, exact, [], skipped)
 
