@@ -8,6 +8,8 @@ NAMES = (
     "speed",
     "closeness_verdicts",
     "bug_hunt",
+    "rounding_verdicts",
+    "drawn_inputs",
     "rms_norms",
     "audit_suites",
     "builtin_gradients",

@@ -106,12 +106,12 @@ class Rounder:
             return results
         own, key = dtypes[floats[0]], (self._count, operation.name)
         target = self._target(operation, own)
+        if not operation.is_constant:
+            self.rounding.seen.update(dtypes[index].part for index in floats)
         if key not in self.rounding.exactness:
             self.rounding.exactness[key] = self._exactness(operation, own, target)
         if (exactness := self.rounding.exactness[key]) is Exactness.EXACT:
             return results
-        if not operation.is_constant:
-            self.rounding.seen.update(dtypes[index].part for index in floats)
         near: Sequence[Any] | None = None
         accumulator = None if exactness is Exactness.OPAQUE else FLOAT64 if target.part is FLOAT64 else FLOAT32
         if exactness is Exactness.CANCELS or not operation.is_pointwise:

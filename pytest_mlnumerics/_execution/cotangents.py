@@ -46,7 +46,7 @@ def cotangents_of(outputs: Mapping[str, Leaf], seed: int = 0) -> dict[str, Leaf]
 
 
 class LaidOut(NamedTuple):
-    """A layout of the cotangents under which the backward pass gives other gradients than for contiguous ones, or raises."""
+    """A layout of the cotangents for which the backward pass gives other gradients, or raises."""
 
     layout: str
     cotangents: Mapping[str, Leaf]  # in that layout. An expanded one repeats some values in place of others

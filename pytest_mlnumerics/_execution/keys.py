@@ -49,5 +49,5 @@ def keyed(kind: Kind, leaves: Mapping[str, Leaf], when: str = "") -> Results:
 
 def change(before: Leaf, after: Leaf) -> Leaf:
     """What a call added to an argument. An optimizer's step may be far under the tolerance of the weights."""
-    difference = widen(after.values) - widen(before.values)
+    difference = widen(before.dtype.store(after.values)) - widen(before.values)
     return replace(after, values=np.where(np.isfinite(difference), difference, 0))

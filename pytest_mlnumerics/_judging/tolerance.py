@@ -50,7 +50,9 @@ def first_look(key: Key, ours: Leaf, truth: Leaf, standard: Standard) -> Finding
     gain = rtol / 2 if tolerance == Tolerance(rtol) else resolution
     gain = max(gain, default_rtol(standard.precision) / 2) if standard.precision else gain
     bias = dtype.eps / 64 if standard.unbiased else None  # rounding to nearest has one of the order of eps squared
-    limits = Limits(standard.factor * is_measured, outliers, rtol, gain if is_measured else None, bias)
+    # Under autocast the method is the same, so more than a row or two out of line have lost their digits.
+    unlucky = max(8, true.size // 16) if standard.is_autocast else true.size
+    limits = Limits(standard.factor * is_measured, outliers, unlucky, rtol, gain if is_measured else None, bias)
     budget = Budget(found, true, error, allowed, largest, limits)
     return Finding(actual, expected, rule, verdict, used, resolution, budget)
 

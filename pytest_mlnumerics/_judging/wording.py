@@ -23,8 +23,8 @@ DOUBTS = {
     Verdict.ILL_CONDITIONED: f"The result is ill-conditioned: rounding is so large that one which is {GROSS:.0%} wrong"
     " could pass. Upcast in the reference where a good kernel would, use arguments at which less saturates or cancels,"
     " or pass rtol and atol",
-    Verdict.NARROW_ROUNDING: "The error is large, and is explained only if f rounds to a narrow dtype where the reference"
-    ' upcasts. If that is meant, pass that dtype as precision=; if not, precision="float32" makes this a failure',
+    Verdict.NARROW_ROUNDING: "The error is large, and is explained only if f rounds to a narrow dtype where the"
+    ' reference upcasts. If that is meant, pass that dtype as precision=. If not, pass precision="float32"',
     Verdict.TIE: "f differs only where values tie or lie exactly on a kink, and any choice there is a convention."
     " Use distinct, nonzero values, or leave the result out with outputs= or wrt=",
     Verdict.UNDEFINED: "The reference's gradient is NaN; use other arguments",

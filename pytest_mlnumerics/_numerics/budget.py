@@ -11,13 +11,13 @@ from .._core.blocks import sample_positions
 from .._core.dtypes import Array, widen
 
 GROSS = 0.2  # a relative error so large that a match within it says nothing
-_FEW, _SMALL_SHARE = 8, 1 / 16  # of the elements: a row or two, and no part of a result as a whole
 _STANDARD_ERRORS = 1.5  # times the default factor is three, which chance passes once in 400 results
 
 
 class Limits(NamedTuple):
     factor: float  # of the reference's error that ours may be; 0 if the tolerance is the whole budget
     outliers: int
+    unlucky: int  # how many elements may need the noise of the median one
     rtol: float  # the default for the dtype
     gain: float | None  # the common factor that needs no explanation, or None if there is no such test
     bias: float | None = None  # likewise the mean error, for `unbiased`
@@ -65,10 +65,10 @@ class Budget:
             self._samples.append(self._probe(values))
 
     def bounds(self) -> Array:
-        """Another method has its worst luck at other elements, so a few may have the noise of the median element."""
+        """Another method has its worst luck at other elements, so each may have the noise of the median element."""
         if self._bounds is None:
             self._bounds = np.hypot(self.tolerance, self.limits.factor * self._worst)
-            if self._probes.size and np.count_nonzero(self.error > self._bounds) <= max(_FEW, _SMALL_SHARE * self.size):
+            if self._probes.size and np.count_nonzero(self.error > self._bounds) <= self.limits.unlucky:
                 floor = self.limits.factor * float(np.median(self._probed_worst()))
                 self._bounds = np.maximum(self._bounds, np.hypot(self.tolerance, floor))
         return self._bounds
@@ -86,10 +86,10 @@ class Budget:
 
         Noise averages out of them and a wrong constant does not. A noisy element counts for less.
         """
-        truth, limits = self._probed, self.limits
+        truth, limits, worst = self._probed, self.limits, self._probed_worst()
         if self.is_zero:
             return {}
-        noise = np.hypot(limits.rtol * (np.abs(truth) + np.median(np.abs(truth))), 2 * self._probed_worst())
+        noise = np.hypot(limits.rtol * (np.abs(truth) + np.median(np.abs(truth))), 2 * np.maximum(worst, np.median(worst)))
         weights = np.where(np.isin(self._probes, self.missed[self._outliers()]), 0, 1 / noise)
         found = {}
         for name, direction, base in (

@@ -99,7 +99,7 @@ def test_a_kernel_may_round_where_the_reference_cancels_exactly(dtype):
         check_reference(F.scaled_dot_product_attention, attention, (q, keys, keys))
         args = torch.randn(6, 1).to(dtype), torch.tensor([5.4], dtype=dtype)
         check_reference(fused_layer_norm, layer_norm, args)
-    assert "gradient of args[0]:" in failure(lambda q, k, v: attention(q, k, v) + 1e-8 * q, attention, (q, k, v))
+    assert "gradient of args[0]:" in failure(lambda q, k, v: attention(q, k, v) + 1e-4 * q, attention, (q, k, v))
     failure(lambda x: 1e-6 * (x >= 1).to(dtype), torch.zeros_like, torch.ones(5, dtype=dtype), grads=False)
     failure(lambda x: x + 5e-6 * x.max(), lambda x: x, torch.tensor([1e3, 0, 1e-3, 2e-3]).to(dtype), grads=False)
     failure(lambda x: (1e9 * x).sin(), torch.zeros_like, args[0], grads=False)
@@ -164,7 +164,7 @@ def test_trees_integers_and_dtypes():
 
     args = ({"x": torch.randn(3, 5)},)
     check_reference(top, top, args)
-    assert "output['index'] must match exactly" in failure(lambda x: top(x, 1), top, args, rtol=0.5)
+    assert "output['index'] must match exactly" in failure(lambda x: top(x, 1), top, args)
     assert "output['index']" in check_reference(lambda x: top(x, 1), top, args, atol=1).checked
     assert "output['index'] must match" in failure(lambda x: top(x, 2), top, args, atol=1)
     assert "dtypes differ" in failure(lambda x: x.double(), lambda x: x, torch.ones(2))

@@ -207,12 +207,15 @@ def test_saturation_hides_no_lost_or_scaled_gradient(reference):
     x = (3.5 + torch.rand(200) / 2).bfloat16()
     check_reference(upcast_tanh, reference, x)
     for slope in (0, 1.2):
-        assert outcome(check_reference, lambda x, k=slope: upcast_tanh(steeper(x, k)), reference, x) == "wrong"
+        assert outcome(check_reference, lambda x, k=slope: upcast_tanh(steeper(x, k)), reference, x) != "right"
+    assert (
+        outcome(check_reference, lambda x: upcast_tanh(steeper(x, 1.2)), upcast_tanh, x, precision="float32") == "wrong"
+    )
 
 
-def test_a_saturated_gradient_that_only_f_loses_is_inconclusive():
+def test_a_saturated_gradient_that_is_lost_is_inconclusive():
     x = (3.5 + torch.rand(200) / 2).bfloat16()
-    assert "the power to judge gradient of args[0]" in check_reference(torch.tanh, torch.tanh, x).skipped
+    assert outcome(check_reference, torch.tanh, torch.tanh, x) == "inconclusive"
     for f in (torch.tanh, lambda x: upcast_tanh(x.clamp(max=3.49))):  # right but coarse, and wrong
         assert outcome(check_reference, f, upcast_tanh, x) == "inconclusive"
 
@@ -225,11 +228,10 @@ def test_saturation_hides_no_gradient_that_only_the_narrow_dtype_loses():
     assert [outcome(check_grads, g, x, modes="rev") for g in (torch.tanh, f)] == ["right", "wrong"]
 
 
-def test_elements_that_a_jump_excuses_are_named():
+def test_an_exact_jump_excuses_nothing():
     x = torch.cat([torch.tensor([1.0, 2]), torch.arange(20) + 0.3]).bfloat16()
-    skipped = check_reference(lambda x: (x - 0.01).floor(), torch.floor, x, grads=False).skipped
-    assert skipped == {"elements at a jump in output": "2 are off where the reference jumps"}
-    assert outcome(check_reference, lambda x: (x - 0.4).floor(), torch.floor, x, grads=False) == "wrong"
+    for shift in (0.01, 0.4):
+        assert outcome(check_reference, lambda x, k=shift: (x - k).floor(), torch.floor, x, grads=False) == "wrong"
 
 
 def test_outliers_excuse_no_common_factor():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ..._core.exceptions import call_user
+from ..._core.exceptions import Unsupported, attempt, call_user
 from ..protocols import Flat
 
 _CALLS = (
@@ -41,6 +41,19 @@ class Evaluator(ABC):
         closed = call_user(jax.make_jaxpr(of_traced), *(inputs[index].array for index in traced))
         return self._run(closed, [inputs[index] for index in traced], ())
 
+    def in_shards(self, equation: Any, inputs: Sequence[Value], calls: tuple[Any, ...]) -> list[Value] | None:
+        """Evaluate a shard_map's body, in which arrays are tracers. None if it branches on their values."""
+        params, tags = equation.params, tags_of(inputs)
+        if "in_specs" not in params:  # before JAX 0.6.1
+            return None
+
+        def body(*shards: Any) -> tuple[Any, ...]:
+            return tuple(y.array for y in self._run(params["jaxpr"], [Value(x, tags) for x in shards], calls))
+
+        options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+        found = attempt(call_user, jax.shard_map(body, **options), *(x.array for x in inputs))
+        return None if isinstance(found, Unsupported) else [Value(y, tags) for y in found]
+
     def _run(self, closed: Any, inputs: Sequence[Value], calls: tuple[Any, ...]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
         known = dict(zip(jaxpr.constvars, map(Value, getattr(closed, "consts", ())), strict=True))
@@ -60,12 +73,12 @@ class Evaluator(ABC):
             return self._run(called_jaxpr(equation), inputs, inner_calls)
         if name == "cond":
             branches = params["branches"]
-            return self._run(branches[min(max(int(inputs[0].array), 0), len(branches) - 1)], inputs[1:], inner_calls)
+            return self._run(branches[min(max(call_user(int, inputs[0].array), 0), len(branches) - 1)], inputs[1:], inner_calls)
         # Under vmap a loop has one condition for each example, and is then taken whole.
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             state = inputs[end:]
-            while self._run(params["cond_jaxpr"], inputs[:split] + state, inner_calls)[0].array:
+            while call_user(bool, self._run(params["cond_jaxpr"], inputs[:split] + state, inner_calls)[0].array):
                 state = self._run(params["body_jaxpr"], inputs[split:end] + state, inner_calls)
             return state
         if name == "scan" and params["length"]:

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._core.dtypes import FLOAT64, DType, as_dtype
+from ..._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype
 from ..protocols import Flat
-from ..rounding import Operation, Rounder
+from ..rounding import Operation, Rounder, noise_of
 from .arrays import ARRAYS
 from .jaxprs import Evaluator, Value, bind, is_floating, tags_of
 
@@ -38,7 +38,12 @@ class JaxRounder(Rounder, Evaluator):
 
     def primitive(self, equation: Any, inputs: list[Value], calls: tuple[Any, ...]) -> list[Value]:
         name, arrays, tags = equation.primitive.name, [x.array for x in inputs], tags_of(inputs)
+        if name == "shard_map" and (found := self.in_shards(equation, inputs, calls)) is not None:
+            return found
         results = bind(equation, arrays)
+        if any(isinstance(y, jax.core.Tracer) for y in results):  # one shard, whose values cannot be read
+            is_exact = _EXACT.fullmatch(name) or name == "pvary"
+            return [Value(y if is_exact or not is_floating(y) else self._in_place(y), tags) for y in results]
         floating = {index: var.aval.dtype for index, var in enumerate(equation.invars) if is_floating(var.aval)}
         if floating and not _EXACT.fullmatch(name) and all(isinstance(y.dtype, np.dtype) for y in results):
 
@@ -49,7 +54,7 @@ class JaxRounder(Rounder, Evaluator):
                     return list(map(np.asarray, bind(equation, merged, params)))
 
             operands = [np.asarray(arrays[index], dtype) for index, dtype in floating.items()]
-            # An inner jaxpr, as in a shard_map or a Pallas kernel, has its dtypes fixed.
+            # An inner jaxpr, as in a Pallas kernel, has its dtypes fixed.
             is_opaque = any(hasattr(value, "eqns") for value in equation.params.values())
             is_ordering = name in _ORDERING and not all(map(is_floating, results))
             operation = Operation(
@@ -61,6 +66,12 @@ class JaxRounder(Rounder, Evaluator):
                 for y, old, new in zip(results, on_host, self.rounded(operation, on_host), strict=True)
             ]
         return [Value(y, tags) for y in results]
+
+    def _in_place(self, result: Any) -> Any:
+        """It has been rounded already, so a move of less than an eps would be lost."""
+        dtype = as_dtype(result.dtype)
+        factors = self.moved(np.full(result.shape, 2, dtype.in_precision(FLOAT32).numpy), max(dtype.eps, noise_of(dtype)))
+        return (result * (factors / 2)).astype(result.dtype)
 
 
 def _in(dtype: DType | None, parameter: Any) -> Any:

@@ -93,17 +93,18 @@ class Point:
         return np.full_like(self.base, np.nan)
 
     def moved(self, along: Mapping[int, Array], step: float) -> Array:
-        """A probability that has no room for the step takes it from a little farther inside."""
-        centre, values = self.values.copy(), self.values.copy()
+        """Where a probability would leave [0, 1], the outputs are extrapolated from three points inside."""
+        values, inward = self.values.copy(), {}
         for index, direction in along.items():
-            move = unflat(direction * step, values[index])
-            if self.is_bounded and index in self.probabilities:
-                inside = np.clip(centre[index], np.abs(move), 1 - np.abs(move))
-                centre[index] = centre[index] if np.array_equal(inside, centre[index]) else inside
-            values[index] = centre[index] + move
-        if all(new is old for new, old in zip(centre, self.values, strict=True)):
+            moved = direction * step
+            moved += flat(values[index])
+            values[index] = moved = unflat(moved, values[index])
+            if self.is_bounded and index in self.probabilities and not 0 <= moved.min() <= moved.max() <= 1:
+                inward[index] = moved.clip(0, 1) - moved
+        if not inward:
             return self.evaluate(values)
-        return self.evaluate(values) - self.evaluate(centre) + self.base
+        near, middle, far = (self.evaluate([x + k * inward.get(i, 0) for i, x in enumerate(values)]) for k in (1, 2, 3))
+        return np.asarray(far + 3 * (near - middle))
 
     def slopes(self, along: Mapping[int, Array], steps: Sequence[float]) -> Slopes:
         found = slopes(functools.partial(self.moved, along), self.base, steps, self.rounding)
