@@ -18,6 +18,7 @@ from .protocols import Flat
 _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must be able to flip whatever that can
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
+_LUCKY = 32  # elements, which may all be exact by luck in one sample and not in the next
 _FIRST_LOOK = 1024  # elements, which nearly always show that an array is not in some dtype
 _SHORTEST_TABLE = 1 << 16  # of random numbers, so that two small operations rarely get the same ones
 
@@ -38,6 +39,7 @@ class Rounding:
     only: DType | None = None  # or only for the operations in this dtype
     breaks_ties: bool = True  # either way, as another kernel may
     exactness: dict[tuple[int, str], Exactness] = field(default_factory=dict)  # found once for the whole series
+    sums: dict[tuple[int, str], Any] = field(default_factory=dict)  # as the last sample had them
     seen: set[DType] = field(default_factory=set)  # the dtypes in which the function computed on its arguments
 
     @property
@@ -99,8 +101,8 @@ class Rounder:
         self._count += 1
         results, dtypes = list(results), [self.dtype_of(y) for y in results]
         if operation.is_ordering:
-            near = (self.rounding.breaks_ties and self._near(operation, FLOAT64, FLOAT64)) or results
-            return [y if dtype.inexact else new for y, dtype, new in zip(results, dtypes, near, strict=True)]
+            other = (self.rounding.breaks_ties and self._near(operation, FLOAT64, FLOAT64)) or results
+            return [y if dtype.inexact else new for y, dtype, new in zip(results, dtypes, other, strict=True)]
         floats = [index for index, dtype in enumerate(dtypes) if dtype.inexact and 0 not in results[index].shape]
         if not floats:
             return results
@@ -108,9 +110,12 @@ class Rounder:
         target = self._target(operation, own)
         if not operation.is_constant:
             self.rounding.seen.update(dtypes[index].part for index in floats)
-        if key not in self.rounding.exactness:
-            self.rounding.exactness[key] = self._exactness(operation, own, target)
-        if (exactness := self.rounding.exactness[key]) is Exactness.EXACT:
+        if operation.name in ("sum", "reduce_sum") and self._is_residue(key, results[0]):
+            return [0 * results[0]]
+        exactness = self.rounding.exactness.get(key) or self._exactness(operation, own, target)
+        if exactness is not Exactness.EXACT or math.prod(results[0].shape) > _LUCKY:
+            self.rounding.exactness[key] = exactness
+        if exactness is Exactness.EXACT:
             return results
         near: Sequence[Any] | None = None
         accumulator = None if exactness is Exactness.OPAQUE else FLOAT64 if target.part is FLOAT64 else FLOAT32
@@ -123,6 +128,15 @@ class Rounder:
             exact = near[index] if near and is_alike else results[index]
             results[index] = self._stored(exact, results[index], self._target(operation, dtypes[index]))
         return results
+
+    def _is_residue(self, key: tuple[int, str], total: Any) -> bool:
+        """Half of the time, whether a sum is all noise. A kernel leaves it out, as it does the gradient of a softmax's
+        maximum, and then lacks the correction that the reference happens to get from it.
+        """
+        now = self.cast(total.reshape(-1)[:_FIRST_LOOK], self.dtype_of(total).in_precision(FLOAT32)) + 0
+        before, self.rounding.sums[key] = self.rounding.sums.get(key, now), now
+        is_noise = before.shape == now.shape and bool(abs(now - before).sum() > abs(now).sum() / 2)
+        return is_noise and bool(self._rng.integers(2))
 
     def _target(self, operation: Operation, own: DType) -> DType:
         rounding = self.rounding

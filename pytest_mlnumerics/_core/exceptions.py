@@ -6,7 +6,8 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from .scope import PACKAGE
 
@@ -54,7 +55,8 @@ def is_unsupported(error: BaseException) -> bool:
     return bool(ours) and ours[-1] is call_user.__code__
 
 
-class Unsupported(NamedTuple):
+@dataclass(frozen=True)
+class Unsupported:
     """What `attempt` returns in place of a result."""
 
     error: Exception

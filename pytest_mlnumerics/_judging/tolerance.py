@@ -42,7 +42,8 @@ def first_look(key: Key, ours: Leaf, truth: Leaf, standard: Standard) -> Finding
     error, allowed = np.abs(found - true), rule.allowed(true)
     if tolerance.ulps is not None:
         error, allowed = rule.error(found, true) * rule.unit(true), allowed * rule.unit(true)
-    used = float(np.fmax.reduce(error / allowed, initial=0))
+    flushed = own.in_precision(FLOAT32).smallest_normal if is_measured and tolerance.rtol else 0.0  # as GPUs and XLA do
+    used = float(np.fmax.reduce(error / np.maximum(allowed, flushed, out=allowed), initial=0))
     largest, rtol = largest_magnitude(_view(true, ours, "")), default_rtol(dtype)
     at_largest = np.array([largest])
     resolution = float((rule.allowed(at_largest) * rule.unit(at_largest))[0]) / largest if largest else 0.0
@@ -52,7 +53,14 @@ def first_look(key: Key, ours: Leaf, truth: Leaf, standard: Standard) -> Finding
     bias = dtype.eps / 64 if standard.unbiased else None  # rounding to nearest has one of the order of eps squared
     # Under autocast the method is the same, so more than a row or two out of line have lost their digits.
     unlucky = max(8, true.size // 16) if standard.is_autocast else true.size
-    limits = Limits(standard.factor * is_measured, outliers, unlucky, rtol, gain if is_measured else None, bias)
+    limits = Limits(
+        standard.factor * is_measured,
+        outliers,
+        unlucky,
+        rtol,
+        gain if is_measured and largest > flushed else None,
+        bias,
+    )
     budget = Budget(found, true, error, allowed, largest, limits)
     return Finding(actual, expected, rule, verdict, used, resolution, budget)
 

@@ -89,7 +89,9 @@ class Budget:
         truth, limits, worst = self._probed, self.limits, self._probed_worst()
         if self.is_zero:
             return {}
-        noise = np.hypot(limits.rtol * (np.abs(truth) + np.median(np.abs(truth))), 2 * np.maximum(worst, np.median(worst)))
+        noise = np.hypot(
+            limits.rtol * (np.abs(truth) + np.median(np.abs(truth))), 2 * np.maximum(worst, np.median(worst))
+        )
         weights = np.where(np.isin(self._probes, self.missed[self._outliers()]), 0, 1 / noise)
         found = {}
         for name, direction, base in (

@@ -79,6 +79,23 @@ def test_terms_that_cancel_inside_one_operation():
     assert verdicts(kernels, lambda x: x.sum(1), x, grads=False) == ["right", "wrong"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_kernel_may_leave_out_a_sum_that_is_all_noise(dtype):
+    def plain(x):
+        weights = (x - x.amax(-1, keepdim=True)).exp()  # whose maximum gets a gradient of zero, but for rounding
+        return weights / weights.sum(-1, keepdim=True)
+
+    x = (torch.randn(8, 12) + 7 * torch.eye(8, 12)).to(dtype)
+    kernels = [lambda x, k=k: steeper(x, k).softmax(-1) for k in (1, 1.1)]
+    assert verdicts(kernels, plain, x) == ["right", "wrong"]
+
+
+def test_a_result_under_the_smallest_normal_float32_may_be_flushed():
+    x = -90 - torch.rand(32)
+    assert report(torch.zeros_like, torch.exp, x, grads=False)[0] == "right"
+    assert report(torch.zeros_like, torch.exp, x + 10, grads=False)[0] == "wrong"
+
+
 def test_a_confident_loss_may_round_its_logsumexp():
     targets = torch.randint(50, (32,))
     x = torch.randn(32, 50) + 12 * F.one_hot(targets, 50)

@@ -73,7 +73,9 @@ class Evaluator(ABC):
             return self._run(called_jaxpr(equation), inputs, inner_calls)
         if name == "cond":
             branches = params["branches"]
-            return self._run(branches[min(max(call_user(int, inputs[0].array), 0), len(branches) - 1)], inputs[1:], inner_calls)
+            return self._run(
+                branches[min(max(call_user(int, inputs[0].array), 0), len(branches) - 1)], inputs[1:], inner_calls
+            )
         # Under vmap a loop has one condition for each example, and is then taken whole.
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]

@@ -70,7 +70,9 @@ class JaxRounder(Rounder, Evaluator):
     def _in_place(self, result: Any) -> Any:
         """It has been rounded already, so a move of less than an eps would be lost."""
         dtype = as_dtype(result.dtype)
-        factors = self.moved(np.full(result.shape, 2, dtype.in_precision(FLOAT32).numpy), max(dtype.eps, noise_of(dtype)))
+        factors = self.moved(
+            np.full(result.shape, 2, dtype.in_precision(FLOAT32).numpy), max(dtype.eps, noise_of(dtype))
+        )
         return (result * (factors / 2)).astype(result.dtype)
 
 

@@ -21,6 +21,7 @@ from .modes import each_operator, is_dense
 
 _ORDERING = re.compile(r"(arg|cum|nan)?(max|min|sort|topk|kthvalue|median)|.*max_pool\dd(_with_indices)?")
 _UNTOUCHED = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 _CASTS = ("_to_copy", "copy_")  # they lack the tag, and have no terms that could cancel
 
 
@@ -73,12 +74,10 @@ class TorchRounder(Rounder):
 
             new_args, new_kwargs = tree_map(replaced, (args, kwargs))
             found = _results(call_user(op, *new_args, **new_kwargs), new_args)
-            if op is torch.ops.aten._log_softmax.default:  # a kernel may round the logsumexp that it subtracts
-                total, noise = (
-                    new_args[0].logsumexp(args[1], True),
-                    noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)),
-                )
-                found[0] += total - self.moved(total, noise)
+            if name in _SOFTMAXES:  # a kernel may round the logsumexp that it subtracts
+                total = new_args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
+                shift = total - self.moved(total, noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)))
+                found[0] = found[0] + shift if name == "_log_softmax" else (found[0] * shift.exp()).clamp(max=1)
             return found
 
         returned = call_user(op, *args, **kwargs)

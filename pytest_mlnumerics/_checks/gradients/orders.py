@@ -147,7 +147,7 @@ class GradientCheck:
             self._check_once(Point(own.program, None, inside=inside), exercises)
 
     def _check_once(self, own: Point, exercises: dict[str, Exercise]) -> None:
-        wide, wide_exercises = None, {}
+        wide, wide_exercises = None, exercises
         for precision in wider_precisions(own.program):
             found = attempt(_widened, own, precision, exercises)
             if found is not None and not isinstance(found, Unsupported):

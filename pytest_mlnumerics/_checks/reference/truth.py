@@ -55,9 +55,8 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
     why_none = ""
     for precision in [*([] if terms.autocast else wider_precisions(program)), None]:
         # The differentiated run gives the floating outputs too, so a call is needed only for anything else.
-        needs_call = not gradients or isinstance(own, Unsupported) or own.written or own.integers
-        needs_call = precision is not None and (needs_call or is_random(program, own))
-        called = attempt(call, program, precision) if needs_call else own
+        is_enough = gradients and isinstance(own, Call) and not (own.written or own.integers or is_random(program, own))
+        called = own if is_enough or precision is None else attempt(call, program, precision)
         if isinstance(called, Unsupported) or _draws_differ(program, own, called):
             declined[precision] = called if isinstance(called, Unsupported) else "its random draws depend on the dtype"
             continue
