@@ -28,6 +28,10 @@ def fused_rms_norm(x, weight, lose_a_term=False):
     return (wide * (scale.detach() if lose_a_term else scale) * weight).to(x.dtype)
 
 
+def op_by_op_rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
 def one_pass(x, weight):
     args = [a.double().requires_grad_() for a in (x, weight)]
     y = plain_rms_norm(*args)
@@ -45,6 +49,7 @@ def rms_norm_rows(rows):
             failing(lambda: check_reference(lambda *a: 1.2 * fused_rms_norm(*a), plain_rms_norm, args)),
         ),
         ("check_grads, passing", lambda: check_grads(fused_rms_norm, args)),
+        ("check_grads, passing, op by op", lambda: check_grads(op_by_op_rms_norm, args)),
     ):
         ours, unit = best_times(check, lambda: one_pass(*args), rounds=2 if rows < 1000 else 1)
         memory = f"{extra_bytes(check) / args[0].numel():.0f} bytes"
@@ -76,9 +81,36 @@ class Attention(nn.Module):
         return (self.query(x) @ self.key(x).T / 8**0.5).softmax(-1) @ self.value(x)
 
 
+def small_rows():
+    def to_yuv(image):
+        red, green, blue = image.unbind(1)
+        luma = 0.299 * red + 0.587 * green + 0.114 * blue
+        return torch.stack([luma, (blue - luma) * 0.564 + 0.5, (red - luma) * 0.713 + 0.5], 1)
+
+    def blur(image, kernel):
+        return nn.functional.conv2d(nn.functional.pad(image, (1, 1, 1, 1), "reflect"), kernel.softmax(-1))
+
+    for name, f, shapes in (
+        ("tanh(x @ w)", lambda x, w: (x @ w).tanh(), [(8, 8), (8, 8)]),
+        ("a colour conversion", to_yuv, [(2, 3, 4, 4)]),
+        ("a blur", blur, [(2, 3, 5, 5), (3, 3, 3, 3)]),
+    ):
+        args = tuple(torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
+        fast_mode = functools.partial(torch.autograd.gradcheck, f, args, fast_mode=True)
+        ours, peer = best_times(functools.partial(check_grads, f, args), fast_mode, rounds=30)
+        yield [
+            f"check_grads, {name}",
+            duration(ours),
+            f"fast mode: {duration(peer)}",
+            f"{ours / peer:.1f}x the time",
+            "",
+        ]
+
+
 def checks():
     torch.set_num_threads(1)
     yield from rms_norm_rows(512)
+    yield from small_rows()
     x = torch.randn(8, 16)
     shallow, deep = (nn.Sequential(*(m for _ in range(n) for m in (nn.Linear(16, 16), nn.Tanh()))) for n in (4, 40))
     for layer in deep[::2]:

@@ -60,6 +60,7 @@ def test_an_optax_update():
     check_reference(jax.jit(adam.update, donate_argnums=1), adam.update, (gradients, adam.init(gradients)), grads=False)
 
 
+@pytest.mark.requires_api("jax.set_mesh")
 def test_a_shard_map_over_four_devices():
     jax = pytest.importorskip("jax")
     if len(jax.devices("cpu")) < 4:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._backends.general.arrays import Backend
     from ._capabilities.requirements import available
     from ._checks.contract.checks import ContractResult, check_contract
-    from ._checks.finite import check_finite
+    from ._checks.finite import FiniteResult, check_finite
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
     from ._checks.gradients.orders import GradResult
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend",
     "ContractResult",
+    "FiniteResult",
     "GradResult",
     "InconclusiveCheck",
     "ReferenceResult",
@@ -77,7 +78,7 @@ _HOMES = {
     "_capabilities.requirements": ("available",),
     "_compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
     "_checks.contract.checks": ("ContractResult", "check_contract"),
-    "_checks.finite": ("check_finite",),
+    "_checks.finite": ("FiniteResult", "check_finite"),
     "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
     "_checks.gradients.orders": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),

@@ -71,7 +71,7 @@ def _passes(helper: Callable[..., Any], args: list[Any], kwargs: dict[str, Any],
     """Whatever the helper prints, logs, warns of or draws, the test does not see."""
     with contextlib.ExitStack() as quiet:
         for name in _backends.loaded():
-            quiet.callback(_backends.autodiff(name).randomness(()).rewind)
+            quiet.callback(_backends.state(name).randomness().rewind)
         quiet.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         quiet.enter_context(contextlib.redirect_stdout(io.StringIO()))

@@ -16,7 +16,7 @@ from .._core.trees import Node, Walker
 from .general.arrays import Backend, GeneralArrays, standard_backend
 from .labelled import is_labelled, open_labelled
 from .numpy.arrays import ARRAYS
-from .protocols import Arrays, Autodiff, Module, Runtime
+from .protocols import Arrays, Autodiff, Module, Runtime, State
 from .rounding import Rounder
 from .watching import Guard, Trace
 
@@ -36,6 +36,10 @@ def arrays(framework: str) -> Arrays:
 
 def autodiff(framework: str) -> Autodiff:
     return cast(Autodiff, _part("numpy" if framework in _general else framework, "autodiff"))
+
+
+def state(framework: str) -> State:
+    return cast(State, _part(framework, "state"))
 
 
 def runtime(framework: str) -> Runtime:
@@ -90,7 +94,7 @@ def _find_owner(value: Any) -> Arrays | None:
         return arrays("torch")
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
         return arrays("jax")
-    is_variable = any(autodiff(name).is_variable(value) for name in loaded())
+    is_variable = any(state(name).is_variable(value) for name in loaded())
     return _general_arrays(standard) if not is_variable and (standard := standard_backend(value)) else None
 
 
@@ -103,7 +107,7 @@ def _general_arrays(backend: Any) -> Arrays:
 
 def held_array(value: Any) -> Any:
     """The array in a variable such as an nnx.Param, or else `value`."""
-    return value[...] if any(autodiff(name).is_variable(value) for name in loaded()) else value
+    return value[...] if any(state(name).is_variable(value) for name in loaded()) else value
 
 
 @functools.cache
@@ -116,17 +120,17 @@ def _open(value: Any) -> Node | None:
     return next((node for name in loaded() if (node := arrays(name).open(value))), None)
 
 
-def module(value: Any) -> tuple[str, Module] | None:
-    """The framework of a module or of one of its methods, and its arrays."""
-    return next(((name, autodiff(name).module(value)) for name in loaded() if autodiff(name).is_module(value)), None)
+def module(value: Any) -> Module | None:
+    """For a module, one of its methods, or a sparse array."""
+    return next((found for name in loaded() if (found := state(name).module(value))), None)
 
 
 def is_module(value: Any) -> bool:
-    return any(autodiff(name).is_module(value) for name in loaded())
+    return any(state(name).is_module(value) for name in loaded())
 
 
 def _is_state(value: Any) -> bool:
-    return any(autodiff(name).is_state(value) for name in loaded())
+    return any(state(name).is_statistics(value) for name in loaded())
 
 
 trees = Walker(lambda value: owner(value) is not None, _open, objects=True, labelled=open_labelled)

@@ -99,6 +99,13 @@ class Arrays(ABC):
         """Whether an array built from its values can stand in for `array`."""
         return self.describe(array)[0] is not None
 
+    def densified(self, array: Any) -> Any:
+        """A sparse array as a dense one, through which gradients flow."""
+        return array
+
+    def has_float64(self, device: str | None) -> bool:
+        return not (device or "").startswith("mps")
+
     def placement(self, array: Any) -> Any:
         """How `array` is spread over devices, if its device's name does not say it all."""
         return None
@@ -138,7 +145,7 @@ class Autodiff(ABC):
     differentiates = True
     differentiates_numbers = False
     nests_forward_mode = True
-    records_connections = False  # whether a pullback gives None for an input that no path leads to
+    records_connections = False  # whether a pullback takes and gives None where no path leads
 
     @abstractmethod
     def vjp(self, function: Flat, inputs: Sequence[Any], *, twice: bool = False) -> tuple[list[Any], Pullback]:
@@ -154,6 +161,10 @@ class Autodiff(ABC):
     @abstractmethod
     def lacks_mode(self, error: Exception) -> bool:
         """Whether `error` says that a function has no rule for a mode, rather than a broken one."""
+
+    def needs_forward_mode(self, error: Exception) -> bool:
+        """Whether `error` says that the framework itself can differentiate this only in forward mode."""
+        return False
 
     def conjugate(self, values: Array) -> Array:
         """Between the framework's complex gradients and `d/d(real) + 1j * d/d(imag)`."""
@@ -197,14 +208,26 @@ class Autodiff(ABC):
         """Whether `error` is about an array that should, or should not, have been ready to be differentiated."""
         return False
 
+    def is_enabled(self) -> bool:
+        return True
+
+    def enabled(self) -> AbstractContextManager[Any]:
+        """A context in which differentiation is on."""
+        return contextlib.nullcontext()
+
+
+class State:
+    """What a function may hold or change besides plain arrays. The defaults describe a framework with none of it."""
+
     def is_module(self, value: Any) -> bool:
         """Whether `value` is a module, or a method of one."""
         return False
 
-    def module(self, value: Any) -> Module:
-        raise NotImplementedError("this framework has no modules")
+    def module(self, value: Any) -> Module | None:
+        """For a module, or for another object that is rebuilt from dense arrays."""
+        return None
 
-    def is_state(self, value: Any) -> bool:
+    def is_statistics(self, value: Any) -> bool:
         """Whether `value` holds running statistics, which a function returns but does not differentiate."""
         return False
 
@@ -220,16 +243,17 @@ class Autodiff(ABC):
         """Whether `value` is a random generator, or a key."""
         return self.generator_copy(value) is not None
 
-    def randomness(self, devices: Sequence[str]) -> Randomness:
+    def accelerators(self) -> list[str]:
+        """Those that have been started, each of which has a global generator. A function may move its data there."""
+        return []
+
+    def randomness(self) -> Randomness:
         """Note the global random state."""
         return Randomness(lambda: None, lambda: False)
 
-    def is_enabled(self) -> bool:
-        return True
-
-    def enabled(self) -> AbstractContextManager[Any]:
-        """A context in which differentiation is on."""
-        return contextlib.nullcontext()
+    def during_check(self) -> AbstractContextManager[Any] | None:
+        """The settings that a check needs, or None if it needs none so far."""
+        return None
 
 
 class Randomness(NamedTuple):
@@ -256,16 +280,16 @@ class Module(ABC):
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
         """The module with `arrays`, and a function that reads them after a call. It may be `value`, changed."""
 
-    @abstractmethod
     def layers(self) -> dict[str, Any]:
         """The modules inside it, by their qualified names."""
+        return {}
 
-    @abstractmethod
     def watching(self, enter: Enter, leave: Callable[[], None]) -> AbstractContextManager[Any]:
         """A context in which each call of one of its layers is announced."""
+        return contextlib.nullcontext()
 
-    def restore(self) -> None:
-        """Undo what a call did that Python's own containers do not show."""
+    def restore(self, *, was_held: bool) -> None:
+        """Undo what a run did that Python's own containers do not show. It ran through `holding`, or as it is."""
         return None
 
 

@@ -170,7 +170,7 @@ class Rounder:
             held = own.with_parts(accumulator or own.part)
             if narrow is not None:
                 is_narrowed = narrow.eps > own.eps and not self._holds(x, narrow, 4 * _FLOAT32_NOISE)
-                noise = noise_of(narrow if is_narrowed else coarser(own, narrow).in_precision(FLOAT32))
+                noise = noise_of(narrow) if is_narrowed else noise_of(coarser(own, narrow).in_precision(FLOAT32)) / 2
                 x = self.moved(self.cast(x, held.in_precision(FLOAT32)), noise)
             operands.append(self.cast(x, held))
         found = attempt(operation.rerun, operands, accumulator)

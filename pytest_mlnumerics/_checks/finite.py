@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .._compare.margin import Margin
 from .._core import scope
-from .._core.exceptions import described
-from .._execution.checking import checking, counted
+from .._core.arguments import checked_grads, checked_int
+from .._execution.checking import checking, counted, titled
 from .._execution.cotangents import cotangents_of
-from .._execution.keys import Key, Kind
+from .._execution.keys import Kind, Results, keyed
 from .._execution.leaves import Leaf, Selectors
-from .._execution.plan import Plan, make_plan
+from .._execution.plan import make_plan
 from .._execution.prepare import Request
-from .._execution.runs import backward
+from .._execution.program import Program
+from .._execution.runs import backward_if_any
+from .._judging import wording
+from .._judging.backward import broken_form
 from .._locating.origins import began_at
+
+
+@dataclass(frozen=True)
+class FiniteResult:
+    checked: tuple[str, ...]  # the outputs and gradients that are finite
+    skipped: Mapping[str, str]  # what was left out, and why
 
 
 def check_finite(
@@ -28,7 +38,9 @@ def check_finite(
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
-) -> None:
+    seed: int = 0,
+    err_msg: str = "",
+) -> FiniteResult:
     """Check that every output and gradient is finite, and name the line at which a NaN or an infinity began.
 
         check_finite(model, (tokens, mask))
@@ -36,54 +48,41 @@ def check_finite(
     `grads=None` checks the gradients if there are any. True insists, and False leaves them out.
     """
     __tracebackhide__ = True
-    if grads not in (None, True, False):
-        raise TypeError(f"grads must be None, True or False, not {grads!r}")
+    grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_finite", err_msg)
     request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking("check_finite"):
+    with checking(title):
         plan = make_plan(request)
         if not plan.first.outputs:
-            raise ValueError("check_finite: f returns no floating array; return its results, even in-place ones")
-        _require_finite(plan, plan.first.outputs, {})
-        lacking = _check_gradients(plan) if grads is not False else None
-        if lacking and grads:
-            raise ValueError(f"grads=True, but {lacking}")
-        counted(plan.skipped | ({"gradients": lacking} if lacking else {}))
+            raise ValueError(f"{title}: f returns no floating array; return its results, even in-place ones")
+        checked, skipped = list(keyed(Kind.OUTPUT, plan.first.outputs)), plan.skipped
+        _require_finite(title, plan.program, keyed(Kind.OUTPUT, plan.first.outputs), {})
+        if grads is not False:
+            cotangents = cotangents_of(plan.first.outputs, seed)
+            if isinstance(run := backward_if_any(plan.program, cotangents), str):
+                if grads:
+                    raise ValueError(f"grads=True, but {run}")
+                skipped = skipped | {"gradients": run}
+            else:
+                checked += keyed(Kind.GRADIENT, run.gradients)
+                _require_finite(title, plan.program, keyed(Kind.GRADIENT, run.gradients), cotangents)
+                if broken := broken_form(plan.program, cotangents, run):
+                    raise AssertionError(f"{title}: {wording.broken_form(*broken)}")
+        return FiniteResult(tuple(map(str, checked)), counted(skipped))
 
 
-def _check_gradients(plan: Plan) -> str | None:
-    """Return why there are none, if so."""
+def _require_finite(title: str, program: Program, results: Results, cotangents: Mapping[str, Leaf]) -> None:
     __tracebackhide__ = True
-    program = plan.program
-    if not program.checked or not program.autodiff.differentiates:
-        return "there is nothing to differentiate in torch or JAX"
-    cotangents = cotangents_of(plan.first.outputs)
-    try:
-        run = backward(program, cotangents)
-    except Exception as error:
-        if not program.autodiff.lacks_mode(error):
-            raise
-        return f"f is not differentiable ({described(error)})"
-    _require_finite(plan, run.gradients, cotangents)
-    return None if run.differentiable else "no output has a gradient"
-
-
-def _require_finite(plan: Plan, results: Mapping[str, Leaf], cotangents: Mapping[str, Any]) -> None:
-    __tracebackhide__ = True
-    bad = {name: mask for name, leaf in results.items() if (mask := ~np.isfinite(leaf.values)).any()}
+    bad = {key: mask for key, leaf in results.items() if (mask := ~np.isfinite(leaf.values)).any()}
     if not bad:
         return
-    name, mask = next(iter(bad.items()))
-    nans, origin = (
-        int(np.isnan(results[name].values).sum()),
-        began_at(plan.program, Key(Kind.GRADIENT if cotangents else Kind.OUTPUT, name), cotangents),
-    )
+    key, mask = next(iter(bad.items()))
+    nans, origin = int(np.isnan(results[key].values).sum()), began_at(program, key, cotangents)
     counts = " and ".join(
         f"{count:,} {what}" for count, what in ((nans, "NaN"), (mask.sum() - nans, "infinite")) if count
     )
     first = list(map(int, np.argwhere(mask)[0]))
-    result = f"the gradient of {name}" if cotangents else name
     lines = [
-        f"check_finite: {result} has {counts} of {mask.size:,} elements, first at {first}",
+        f"{title}: {'the ' * key.is_derivative}{key} has {counts} of {mask.size:,} elements, first at {first}",
         f"began at: {origin.text}",
     ]
     lines += [f"{len(bad) - 1} more results are not finite"] if len(bad) > 1 else []

@@ -36,6 +36,14 @@ def checked_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def checked_grads(grads: Any, wrt: Any) -> bool | None:
+    if grads is not None and not isinstance(grads, bool):
+        raise TypeError(f"grads must be None, True or False, not {grads!r}")
+    if grads is False and wrt is not None:
+        raise ValueError("wrt selects gradients, and so has no effect with grads=False; leave one out")
+    return grads
+
+
 def checked_int(name: str, value: Any, least: int, hint: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, not {value!r}")

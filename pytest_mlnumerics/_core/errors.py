@@ -11,3 +11,10 @@ class StructureMismatch(AssertionError, ValueError):
 
 class UncheckedResultWarning(UserWarning):
     """Nobody looked at the result of `allclose`."""
+
+
+class DeviceFault(AssertionError):
+    """A kernel crashed on an accelerator. Every later call on that device will raise too."""
+
+    def __init__(self, call: str, cause: Exception | None = None) -> None:
+        super().__init__(f"{call}: a device fault, after which every call on that device will fail too. {cause}")

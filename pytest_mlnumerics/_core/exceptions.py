@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ def is_unsupported(error: BaseException) -> bool:
     """
     if not isinstance(error, Exception) or isinstance(error, Warning):
         return False
-    if is_out_of_memory(error) or is_device_fault(error):
+    if is_out_of_memory(error) or is_device_fault(error) or type(error).__name__.startswith("FailOn"):  # dynamo's limit
         return False
     frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
     ours = [code for code in frames if code.co_filename.startswith(PACKAGE)]
@@ -65,12 +66,19 @@ class Unsupported:
         return described(self.error)
 
 
+@contextlib.contextmanager
+def unasked() -> Iterator[None]:
+    """Around runs that the caller never asked for, whose warnings are therefore not theirs."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 def attempt(run: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T | Unsupported:
-    """Try something that the caller never asked the function to do. Its warnings are therefore not theirs either."""
+    """Try something that the caller never asked the function to do."""
     __tracebackhide__ = True
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with unasked():
             return run(*args, **kwargs)
     except Exception as error:
         if not is_unsupported(error):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,36 +21,60 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass
-class _Progress:
+class _Check:
     title: str
     start: float
-    calls: int = 0
-    shown: bool = False
+    settings: contextlib.ExitStack
+    pending: list[str]  # the frameworks whose settings it has not needed yet
+    undo: dict[Callable[[], None], None] = field(default_factory=dict)  # a set, in order
+    runs: int = 0
+    is_shown: bool = False
 
 
-_running: list[_Progress] = []
+_running: list[_Check] = []
+
+
+def titled(check: str, err_msg: Any) -> str:
+    if not isinstance(err_msg, str):
+        raise TypeError(f"err_msg must be a string, not {err_msg!r}")
+    return f"{check} ({err_msg})" if err_msg else check
 
 
 @contextlib.contextmanager
 def checking(title: str) -> Iterator[None]:
     __tracebackhide__ = True
-    with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"):
-        _running.append(_Progress(title, time.monotonic()))
-        randomness = _backends.autodiff("numpy").randomness(())
+    with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"), contextlib.ExitStack() as settings:
+        check, depth = _Check(title, time.monotonic(), settings, ["torch", "jax"]), len(_running)
+        rewind = _backends.state("numpy").randomness().rewind
         try:
+            _running.append(check)
+            _apply_settings(check)
             yield
+            rewind()
+        except BaseException:  # an interrupt may have cut short what a run was restoring
+            _uninterrupted([*reversed(check.undo), rewind])
+            raise
         finally:
-            randomness.rewind()
-            if _running.pop().shown:
+            del _running[depth:]
+            if check.is_shown:
                 scope.current.show_progress("")
 
 
-def count_call() -> None:
-    for progress in _running[-1:]:
-        progress.calls += 1
-        if (seconds := time.monotonic() - progress.start) > _PATIENCE:
-            progress.shown = True
-            scope.current.show_progress(f" {progress.title}: run {progress.calls}, {seconds:.0f} s")
+def begin_run(undo: Callable[[], None]) -> None:
+    """Count a run of the user's function. `undo` restores what it may change."""
+    if not _running:
+        return
+    check = _running[-1]
+    check.runs += 1
+    check.undo[undo] = None
+    _apply_settings(check)  # the function may have loaded a framework, or its compiler
+    if (seconds := time.monotonic() - check.start) > _PATIENCE:
+        check.is_shown = True
+        scope.current.show_progress(f" {check.title}: run {check.runs}, {seconds:.0f} s")
+
+
+def current_run() -> str:
+    return f"{_running[-1].title}, run {_running[-1].runs}" if _running else "a run"
 
 
 def counted(skipped: Mapping[str, str]) -> dict[str, str]:
@@ -58,3 +83,18 @@ def counted(skipped: Mapping[str, str]) -> dict[str, str]:
     for what in skipped:
         left_out[what] = left_out.get(what, 0) + 1
     return dict(skipped)
+
+
+def _apply_settings(check: _Check) -> None:
+    for name in _backends.loaded():
+        if name in check.pending and (settings := _backends.state(name).during_check()) is not None:
+            check.pending.remove(name)
+            check.settings.enter_context(settings)
+
+
+def _uninterrupted(steps: list[Callable[[], None]]) -> None:
+    """Each step can be repeated, and a second Ctrl-C must not leave a module with our tensors in it."""
+    while steps:
+        with contextlib.suppress(KeyboardInterrupt):
+            steps[0]()
+            del steps[0]

@@ -5,15 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from .._core.dtypes import largest_finite
+from .._core.exceptions import Unsupported, attempt
 from .leaves import same_bits
 from .program import Program
-from .runs import Backward, call
+from .runs import Derivatives, call
 from .state import reached
 
 _FAR = 2.0**10  # times an input's size: past any threshold that it is compared with
 
 
-def require_connection(program: Program, run: Backward, *, of_some: bool) -> None:
+def require_connection(program: Program, run: Derivatives, *, of_some: bool) -> None:
     """Raise if the function reads the caller's array in place of a checked one or, `of_some`, reads none at all."""
     __tracebackhide__ = True
     silent = [i for i in program.checked if program.inputs[i].values.size]
@@ -33,7 +34,7 @@ def require_connection(program: Program, run: Backward, *, of_some: bool) -> Non
         )
 
 
-def _is_connected(program: Program, run: Backward, indices: list[int]) -> bool:
+def _is_connected(program: Program, run: Derivatives, indices: list[int]) -> bool:
     if program.autodiff.records_connections:
         return any(program.inputs[index].name not in run.unconnected for index in indices)
     base = call(program, None, program.values).outputs
@@ -42,11 +43,10 @@ def _is_connected(program: Program, run: Backward, indices: list[int]) -> bool:
         for index in indices:
             size = largest_finite(values[index].astype(program.inputs[index].dtype.widened.numpy))
             values[index] = program.inputs[index].dtype.store(np.full(values[index].shape, far * (size or 1)))
-        try:
-            moved = call(program, None, values).outputs
-        except Exception:  # it looked at them
-            return True
-        if not all(same_bits(y.values, moved[name].values) for name, y in base.items()):
+        moved = attempt(call, program, None, values)  # if it raises, it has looked at them
+        if isinstance(moved, Unsupported) or not all(
+            same_bits(y.values, moved.outputs[n].values) for n, y in base.items()
+        ):
             return True
     return False
 

@@ -1,9 +1,9 @@
-"""The incoming gradients of a backward pass: their values, and the ways in which they may lie in memory."""
+"""The incoming gradients of a backward pass: their values, and the forms in which autograd may hand them over."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from .._core.exceptions import Unsupported, attempt
 from .._core.layouts import LAYOUTS, Layout, named_layout
 from .leaves import Leaf, same_bits
 from .program import Program
-from .runs import Backward, backward, differentiating
+from .runs import Derivatives, backward, differentiating
 
 _TABLE = 1024
 
@@ -25,14 +25,7 @@ def random_factors(rng: np.random.Generator, like: Array) -> Array:
     return _factors(rng, like.shape, as_dtype("complex128" if like.dtype.kind == "c" else "float64"), positive=0.5)
 
 
-def _factors(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, positive: float) -> Array:
-    """Picked from a short table, which takes a fraction of the time of drawing and rounding each."""
-    parts = rng.uniform(0.5, 2, (2, _TABLE)) * np.where(rng.random((2, _TABLE)) < positive, 1, -1)
-    table = dtype.store(parts[0] + 1j * parts[1] if dtype.is_complex else parts[0])
-    return np.asarray(table[rng.integers(0, _TABLE, shape, np.uint16)])
-
-
-def cotangents_of(outputs: Mapping[str, Leaf], seed: int = 0) -> dict[str, Leaf]:
+def cotangents_of(outputs: Mapping[str, Leaf], seed: int | np.random.Generator) -> dict[str, Leaf]:
     """They have both signs, so that little cancels, and a mean, so that a lost sum over a wide row shows.
 
     An output that is not finite gets none.
@@ -41,50 +34,83 @@ def cotangents_of(outputs: Mapping[str, Leaf], seed: int = 0) -> dict[str, Leaf]
     for name, y in outputs.items():
         values = _factors(rng, y.values.shape, y.dtype, positive=0.75)
         values[~np.isfinite(y.values)] = 0
-        found[name] = replace(y, values=values, role="seed")
+        found[name] = replace(y, values=values, role="number" if y.role == "number" else "seed", layout=None)
     return found
 
 
-class LaidOut(NamedTuple):
-    """A layout of the cotangents for which the backward pass gives other gradients, or raises."""
+def _factors(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, positive: float) -> Array:
+    """Many are picked from a short table, which takes a fraction of the time of drawing and rounding each."""
+    size = math.prod(shape)
+    draws = rng.random((1 + dtype.is_complex, min(size, _TABLE)))
+    parts = np.where(draws < positive, 0.5 + 1.5 * draws / positive, 1.5 * (draws - 1) / (1 - positive) - 0.5)
+    table = dtype.store(parts[0] + 1j * parts[1] if dtype.is_complex else parts[0])
+    return (table if size <= _TABLE else table[rng.integers(0, _TABLE, size, np.uint16)]).reshape(shape)
 
-    layout: str
-    cotangents: Mapping[str, Leaf]  # in that layout. An expanded one repeats some values in place of others
-    gradients: dict[str, Leaf] | Unsupported  # those that differ
-    contiguous: Mapping[str, Leaf]
+
+class Form(NamedTuple):
+    """Cotangents as a backward pass may get them. They must give the gradients that plain ones of those values do."""
+
+    cotangents: Mapping[str, Leaf]
+    layout: str = "contiguous"
+    absent: tuple[str, ...] = ()  # the outputs that the loss does not use. Their cotangents here are zeros
+    is_repeat: bool = False  # the second backward pass through one graph
+
+    @property
+    def has_other_values(self) -> bool:
+        return self.layout == "expanded" or bool(self.absent)
 
 
-def in_each_layout(program: Program, cotangents: Mapping[str, Leaf], plain: Mapping[str, Leaf]) -> list[LaidOut]:
-    """`plain` has the gradients for the cotangents as they are."""
+class Deviation(NamedTuple):
+    form: Form
+    gradients: dict[str, Leaf] | Unsupported  # those that differ, or the exception
+    plain: Mapping[str, Leaf]
+
+
+def in_each_form(
+    program: Program, cotangents: Mapping[str, Leaf], plain: Derivatives, *, repeats: bool = False
+) -> list[Deviation]:
+    """The forms in which the backward pass raises, or gives other gradients than `plain`."""
     __tracebackhide__ = True
-    layouts = [name for name in LAYOUTS if any(_layout(name, u) for u in cotangents.values())]
-    if not layouts or not program.arrays.has_layouts:
+    forms = list(_forms(program, cotangents, plain))
+    if not forms:
         return []
 
-    def differences(run: Callable[[Mapping[str, Leaf]], Backward]) -> list[LaidOut]:
-        found = []
-        for name in layouts:
-            laid_out = {key: replace(u, layout=_layout(name, u)) for key, u in cotangents.items()}
-            laid_out = {key: _as_held(u) for key, u in laid_out.items()} if name == "expanded" else laid_out
-            if isinstance(outcome := attempt(run, laid_out), Unsupported):
-                return [LaidOut(name, laid_out, outcome, plain)]
-            contiguous = plain
-            if name == "expanded":
-                contiguous = run({key: replace(u, layout=None) for key, u in laid_out.items()}).gradients
-            if differing := _differing(outcome.gradients, contiguous):
-                found.append(LaidOut(name, laid_out, differing, contiguous))
+    def deviations(forms: list[Form], run: Callable[[Mapping[str, Leaf]], Derivatives]) -> list[Deviation]:
+        __tracebackhide__ = True
+        found: list[Deviation] = []
+        for form in forms:
+            outcome = attempt(run, {name: u for name, u in form.cotangents.items() if name not in form.absent})
+            if isinstance(outcome, Unsupported):
+                return [*found, Deviation(form, outcome, {})]
+            expected = plain.gradients
+            if form.absent and not any(u.values.any() for u in form.cotangents.values()):
+                expected = {name: replace(g, values=np.zeros_like(g.values)) for name, g in expected.items()}
+            elif form.has_other_values:
+                expected = run({name: replace(u, layout=None) for name, u in form.cotangents.items()}).gradients
+            if differing := {n: g for n, g in outcome.gradients.items() if not _within_an_ulp(g, expected[n])}:
+                found.append(Deviation(form, differing, expected))
         return found
 
-    def on_one_graph() -> list[LaidOut] | None:
-        with differentiating(program, twice=True) as forward:
-            found = differences(forward.backward)
-            return None if found and _differing(forward.backward(cotangents).gradients, plain) else found
+    with differentiating(program, twice=True) as forward:
+        found = deviations(forms, forward.backward)
+        repeated = deviations([Form(cotangents, is_repeat=True)], forward.backward) if found or repeats else []
+    if repeated:  # the kernel overwrites what it saved, so each form needs a forward pass of its own
+        found = deviations(forms, lambda given: backward(program, given))
+    return found + repeated * repeats
 
-    # Some kernels overwrite what they saved, and then each layout needs a forward pass of its own.
-    shared = attempt(on_one_graph)
-    if isinstance(shared, list) and not any(isinstance(found.gradients, Unsupported) for found in shared):
-        return shared
-    return differences(lambda given: backward(program, given))
+
+def _forms(program: Program, cotangents: Mapping[str, Leaf], plain: Derivatives) -> Iterator[Form]:
+    for name in LAYOUTS[1:] if program.arrays.has_layouts else ():
+        laid_out = {key: _laid_out(u, name) for key, u in cotangents.items()}
+        if any(u.layout for u in laid_out.values()):
+            yield Form(laid_out, name)
+    if program.omits_cotangents:
+        names = [name for name in cotangents if name in plain.differentiable]
+        # Any two outputs are apart in one of these halves.
+        halves = [(bit, side) for bit in range((len(names) - 1).bit_length()) for side in (0, 1)]
+        for absent in (*([n for i, n in enumerate(names) if i >> bit & 1 == side] for bit, side in halves), cotangents):
+            zeros = {name: replace(cotangents[name], values=np.zeros_like(cotangents[name].values)) for name in absent}
+            yield Form({**cotangents, **zeros}, absent=tuple(absent))
 
 
 class _Roomy(Layout):
@@ -97,32 +123,23 @@ class _Roomy(Layout):
         return max(Layout(*self).span, math.prod(self.shape))
 
 
-def _layout(name: str, cotangent: Leaf) -> Layout | None:
-    """None where that is the contiguous one, or would put a repeated weight on a masked output."""
-    shape = cotangent.values.shape
-    if (layout := named_layout(name, shape)) == named_layout("contiguous", shape) or not cotangent.values.size:
-        return None
-    if name == "expanded":
-        return _Roomy(*layout) if cotangent.values.size > 1 and cotangent.values.all() else None
-    return layout
-
-
-def _as_held(cotangent: Leaf) -> Leaf:
-    layout = cotangent.layout
-    return replace(cotangent, values=layout.view(layout.fill(cotangent.values))) if layout else cotangent
-
-
-def _differing(first: Mapping[str, Leaf], second: Mapping[str, Leaf]) -> dict[str, Leaf]:
-    """Another layout may sum in another order. An ulp of that is no news, and the contiguous ones are judged anyway."""
-    return {name: leaf for name, leaf in first.items() if not _within_an_ulp(leaf, second[name])}
+def _laid_out(cotangent: Leaf, name: str) -> Leaf:
+    values = cotangent.values
+    if not values.size or (layout := named_layout(name, values.shape)) == named_layout("contiguous", values.shape):
+        return cotangent
+    if name != "expanded":
+        return replace(cotangent, layout=layout)
+    if values.size == 1 or not values.all():  # a repeated weight would fall on a masked output
+        return cotangent
+    return replace(cotangent, values=layout.view(layout.fill(values)), layout=_Roomy(*layout))
 
 
 def _within_an_ulp(first: Leaf, second: Leaf) -> bool:
+    """Another layout may sum in another order. An ulp of that is no news, and the plain gradient is judged anyway."""
     if same_bits(first.values, second.values):
         return True
-    differing = np.not_equal(
-        *(x.values.view(f"u{x.values.itemsize}") if x.values.itemsize < 4 else x.values for x in (first, second))
-    )
+    bits = (x.view(f"u{x.itemsize}") if x.itemsize < 4 else x for x in (first.values, second.values))
+    differing = np.not_equal(*bits)
     left, right = widen(first.values[differing]), widen(second.values[differing])
     typical = np.median(np.abs(widen(second.values.flat[sample_positions(second.values.size)])))
     return bool((np.abs(left - right) <= first.dtype.eps * (np.abs(right) + typical)).all())

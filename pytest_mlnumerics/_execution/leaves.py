@@ -42,6 +42,10 @@ class Leaf:
             name, values, dtype or as_dtype(values.dtype), backend, device, None, backend.placement(array), **fields
         )
 
+    def described(self, precision: DType | None = None) -> str:
+        layout = f" with strides {self.layout.strides} at offset {self.layout.offset}" if self.layout else ""
+        return f"{self.name}: {self.dtype.in_precision(precision)} {self.values.shape}{layout}"
+
     def array(
         self, backend: Arrays, values: Array, precision: DType | None = None, layout: Layout | None = None
     ) -> Any:

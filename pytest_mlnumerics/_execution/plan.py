@@ -27,8 +27,10 @@ def make_plan(request: Request, way: Way | None = None) -> Plan:
 
     def planned(way: Way) -> Plan:
         __tracebackhide__ = True
-        program = prepare(request, way)
+        program, started = prepare(request, way), _accelerators()
         first = call(program)
+        if _accelerators() != started:  # the call started one, whose generator was therefore not noted
+            return planned(way)
         # NumPy arguments may be meant for JAX, which shows only in what comes back.
         returned = {backend.name for _, leaf in output_trees.leaves(first.tree) if (backend := owner(leaf))}
         if program.framework == "numpy" and "jax" in returned:
@@ -48,6 +50,10 @@ def make_plan(request: Request, way: Way | None = None) -> Plan:
     return first_supported(candidates, planned, _backends.autodiff("torch").misses_tracking)
 
 
+def _accelerators() -> list[str]:
+    return [device for name in _backends.loaded() for device in _backends.state(name).accelerators()]
+
+
 def ways(request: Request, way: Way) -> list[Way]:
     """As given, and then with JAX arrays for NumPy's."""
     may_be_jax = way.framework != "torch" and not way.convert and "jax" in _backends.loaded()
@@ -56,16 +62,15 @@ def ways(request: Request, way: Way) -> list[Way]:
 
 def wider_precisions(program: Program) -> list[DType]:
     """Those that would widen some input, the widest first."""
-    return [dtype for dtype in (FLOAT64, FLOAT32) if any(leaf.dtype.eps > dtype.eps for leaf in program.inputs)]
+    possible = (FLOAT64, FLOAT32) if all(x.backend.has_float64(x.device) for x in program.inputs) else (FLOAT32,)
+    return [dtype for dtype in possible if any(leaf.dtype.eps > dtype.eps for leaf in program.inputs)]
 
 
 def is_random(program: Program, called: Call) -> bool:
     """Whether the function draws from a global generator, or is given a generator or a key."""
     given = [leaf for _, leaf in named_leaves(program.args, program.kwargs)]
     given += [slot.value for place in program.places if place.module for slot in place.module.slots.values()]
-    return bool(called.drew) or any(
-        _backends.autodiff(name).is_generator(x) for name in _backends.loaded() for x in given
-    )
+    return bool(called.drew) or any(_backends.state(name).is_generator(x) for name in _backends.loaded() for x in given)
 
 
 def captured_parameters(program: Program) -> dict[str, str]:

@@ -46,7 +46,7 @@ class Request:
         """Those that its arrays and modules belong to."""
         leaves = [self.function, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
         found = {backend.name for leaf in leaves if (backend := owner(leaf))}
-        return found | {name for name in _backends.loaded() if any(map(_backends.autodiff(name).is_module, leaves))}
+        return found | {name for name in _backends.loaded() if any(map(_backends.state(name).is_module, leaves))}
 
     @property
     def framework(self) -> str:
@@ -82,9 +82,8 @@ def prepare(request: Request, way: Way) -> Program:
     modules = [place.module.value for place in places if place.module]
     given = {id(getattr(module, "__self__", module)) for module in modules}
     strangers = [x for x in reached(request.function) if id(getattr(x, "__self__", x)) not in given]
-    hidden = [found[1] for found in map(_backends.module, strangers) if found]
+    hidden = [found for x in strangers if _backends.is_module(x) and (found := _backends.module(x))]
     roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in hidden)]
-    devices = sorted({leaf.device for leaf in leaves if leaf.device and leaf.backend.name == "torch"})
     return Program(
         request.function,
         request.args,
@@ -96,7 +95,7 @@ def prepare(request: Request, way: Way) -> Program:
         tuple(places),
         Snapshot(roots, reader.known),
         tuple(hidden),
-        tuple(_backends.autodiff(name).randomness(devices) for name in _backends.loaded()),
+        tuple(_backends.state(name).randomness() for name in _backends.loaded()),
         request.outputs,
         way.region,
     )
@@ -126,7 +125,7 @@ class _Reader:
 
     def place(self, name: str, value: Any) -> Place:
         if (found := _backends.module(value)) is not None:
-            return self._module(name, found[1])
+            return self._module(name, found)
         if self._way.numbers and type(value) in (float, complex):
             return Place(name, self._number(name, value))
         is_parameter = (source := owner(value)) and _backends.autodiff(source.name).is_parameter(value)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import _backends
-from .._backends import argument_trees, output_trees, owner
+from .._backends import NUMPY, argument_trees, output_trees, owner
 from .._backends.protocols import Arrays, Autodiff, Module, Randomness
 from .._core.dtypes import FLOAT64, Array, DType
-from .._core.exceptions import call_user
-from .._core.trees import render
-from .checking import count_call
+from .._core.errors import DeviceFault
+from .._core.exceptions import call_user, is_device_fault
+from .._core.trees import Path, render
+from .checking import begin_run, current_run
 from .leaves import Leaf
 from .state import Snapshot
 
@@ -96,24 +99,59 @@ class Program:
         arrays = [leaf for leaf in self.inputs if leaf.role != "number"]
         return any(leaf.dtype.part is FLOAT64 for leaf in arrays or self.inputs)
 
+    def parts(self, **changes: Any) -> dict[str, Any]:
+        """Its fields, from which to make a program of a subclass."""
+        return {part.name: getattr(self, part.name) for part in fields(Program)} | changes
+
     def checking(self, names: set[str]) -> Program:
         """The same program, differentiated in `names` alone."""
         return replace(self, inputs=tuple(replace(leaf, checked=leaf.name in names) for leaf in self.inputs))
 
+    @property
+    def omits_cotangents(self) -> bool:
+        """Whether its backward pass may be given None for an output that is not used."""
+        return self.autodiff.records_connections
+
+    @property
+    def takes_numpy(self) -> bool:
+        return any(leaf.backend is NUMPY and leaf.role != "number" for leaf in self.inputs)
+
     @contextlib.contextmanager
     def running(self, precision: DType | None = None, *, differentiated: bool = True) -> Iterator[None]:
         """Around one run with its backward pass. Afterwards the caller's objects and generators are as they were."""
-        count_call()
-        with contextlib.ExitStack() as stack:
-            for undo in (*(state.rewind for state in self.randomness), *(module.restore for module in self.hidden)):
-                stack.callback(undo)
-            if precision is FLOAT64 or self.needs_64_bits:
-                for name in _backends.loaded():  # even a function of NumPy arrays may use JAX inside
-                    stack.enter_context(_backends.arrays(name).wide())
-            if differentiated:
-                stack.enter_context(self.autodiff.enabled())
-            stack.enter_context(self.snapshot.protecting())
-            yield
+        __tracebackhide__ = True
+        begin_run(self._restore)
+        is_wide = (
+            precision is FLOAT64 or self.needs_64_bits
+        ) and "jax" in sys.modules  # any function may use it inside
+        wide = _backends.arrays("jax" if is_wide else "numpy").wide()
+        try:
+            with wide, self.autodiff.enabled() if differentiated else contextlib.nullcontext():
+                self.snapshot.protect()
+                yield
+        except RuntimeError as error:
+            if not is_device_fault(error):
+                raise
+            given = ", ".join(x.described(precision) for x in self.leaves if x.role == "argument")
+            raise DeviceFault(f"{current_run()}, with {given}", error) from error
+        finally:
+            self._restore()
+
+    @cached_property
+    def _restore(self) -> Callable[[], None]:
+        """It does not refer to the program, whose arrays may be freed before the check ends."""
+        steps: list[Callable[[], None]] = [
+            self.snapshot.restore,
+            *(functools.partial(module.restore, was_held=False) for module in self.hidden),
+        ]
+        steps += [functools.partial(place.module.restore, was_held=True) for place in self.places if place.module]
+        steps += [state.rewind for state in self.randomness]
+
+        def restore() -> None:
+            for step in steps:
+                step()
+
+        return restore
 
     def build(self, values: Sequence[Array], precision: DType | None, *, differentiated: bool = True) -> list[Any]:
         """Fresh arrays that hold `values`, each laid out as the caller's is where that can hold them."""
@@ -170,12 +208,18 @@ class Program:
         return Bound(function, args, kwargs, read)
 
     def map_arguments(self, function: Callable[[Place, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        places = iter(self.places[1:])
-        args, kwargs = (
-            [argument_trees.map(lambda _, leaf: function(next(places), leaf), value) for value in values]
-            for values in (self.args, self.kwargs.values())
-        )
-        return tuple(args), dict(zip(self.kwargs, kwargs, strict=True))
+        pending = list(self.places[:0:-1])
+
+        def mapped(root: str, tree: Any) -> Any:
+            def visit(path: Path, leaf: Any) -> Any:
+                # An earlier call of the same run may have added a leaf, as to a list of statistics.
+                is_known = pending and pending[-1].name == root + render(path)
+                return function(pending.pop(), leaf) if is_known else leaf
+
+            return argument_trees.map(visit, tree)
+
+        args = tuple(mapped(f"args[{index}]", x) for index, x in enumerate(self.args))
+        return args, {key: mapped(f"kwargs[{key!r}]", x) for key, x in self.kwargs.items()}
 
     def invoke(self, bound: Bound) -> Any:
         with self.region(self, bound) if self.region else contextlib.nullcontext():
@@ -234,21 +278,21 @@ def slot_name(module: str, slot: str, is_parameter: bool) -> str:
     return f"{module}.{slot}" if module else f"{'parameter' if is_parameter else 'buffer'} {slot}"
 
 
-def is_numeric(leaf: Any) -> bool:
-    """A dense array of any plain dtype, or a Python float."""
-    return backend.describe(leaf)[0] is not None if (backend := owner(leaf)) else isinstance(leaf, float | complex)
-
-
-def is_floating(leaf: Any) -> bool:
-    if (backend := owner(leaf)) is None:
-        return isinstance(leaf, float | complex)
-    dtype = backend.describe(leaf)[0]
-    return dtype is not None and dtype.inexact
-
-
 def output_arrays(tree: Any) -> dict[str, Any]:
-    found = ((path, leaf) for path, leaf in output_trees.leaves(tree) if is_numeric(leaf))
-    return {f"output{render(path)}": leaf if owner(leaf) else np.asarray(leaf) for path, leaf in found}
+    """The arrays of any plain dtype, with sparse ones made dense, and the Python floats."""
+    found = ((path, numeric(leaf)) for path, leaf in output_trees.leaves(tree))
+    return {f"output{render(path)}": array for path, array in found if array is not None}
+
+
+def numeric(leaf: Any) -> Any:
+    if (backend := owner(leaf)) is None:
+        return np.asarray(leaf) if isinstance(leaf, float | complex) else None
+    return dense if backend.describe(dense := backend.densified(leaf))[0] else None
+
+
+def is_floating(array: Any) -> bool:
+    dtype = (owner(array) or NUMPY).describe(array)[0]
+    return dtype is not None and dtype.inexact
 
 
 def floating(tree: Any) -> dict[str, Any]:
@@ -259,5 +303,5 @@ def _copied(value: Any) -> Any:
     """A key may be donated, a sparse array written, and a generator drawn from."""
     if (backend := owner(value)) is not None:
         return backend.replicas([value])[0]
-    copies = (_backends.autodiff(name).generator_copy(value) for name in _backends.loaded())
+    copies = (_backends.state(name).generator_copy(value) for name in _backends.loaded())
     return next((copy for copy in copies if copy is not None), value)

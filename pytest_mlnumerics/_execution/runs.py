@@ -12,6 +12,9 @@ import numpy as np
 from .._backends import NUMPY, owner
 from .._backends.protocols import Randomness
 from .._core.dtypes import Array, DType
+from .._core.errors import DeviceFault
+from .._core.exceptions import described, is_device_fault, is_unsupported
+from .checking import current_run
 from .leaves import Leaf, same_bits
 from .program import Program
 
@@ -28,9 +31,9 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Backward:
+class Derivatives:
     outputs: dict[str, Leaf]
-    gradients: dict[str, Leaf]  # by the name of the input
+    gradients: dict[str, Leaf]  # by the name of the input. In forward mode they are tangents, by that of the output
     differentiable: set[str]  # among the outputs
     unconnected: set[str]  # among the inputs, as far as the framework tells
 
@@ -72,29 +75,31 @@ def evaluate(program: Program, precision: DType | None, values: Sequence[Array])
         return {name: Leaf.of(name, y) for name, y in program.outputs(program.build(values, precision)).items()}
 
 
-def forward_mode(
+def differentiate(
     program: Program,
-    tangents: Mapping[str, Leaf],
+    mode: str,
+    seeds: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
-) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
-    """The outputs and their tangents. An input that has none in `tangents` does not move."""
+) -> Derivatives:
+    """`seeds` are cotangents for "rev" and tangents for "fwd", where an input that has none does not move."""
     __tracebackhide__ = True
+    if mode == "rev":
+        return backward(program, seeds, precision, values)
     with program.running(precision):
         checked = (program.inputs[index] for index in program.checked)
-        seeds = [
-            x.array(
-                program.arrays, tangents[x.name].values if x.name in tangents else np.zeros_like(x.values), precision
-            )
-            for x in checked
-        ]
-        returned, found = program.jvp(program.build(values or program.values, precision), seeds)
+        given = ((x, seeds[x.name].values if x.name in seeds else np.zeros_like(x.values)) for x in checked)
+        tangents = [x.array(program.arrays, tangent, precision) for x, tangent in given]
+        returned, found = program.jvp(program.build(values or program.values, precision), tangents)
         outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
-        return outputs, {name: derivative(y, t) for (name, y), t in zip(outputs.items(), found, strict=True)}
+        results = zip(outputs.values(), found, strict=True)
+        return Derivatives(
+            outputs, {y.name: _derivative(y, t, "tangent", precision) for y, t in results}, set(outputs), set()
+        )
 
 
 class Forward:
-    """A forward pass whose backward pass may follow."""
+    """A forward pass, made at once, whose backward pass may follow. It needs `program.running()` around both."""
 
     def __init__(
         self, program: Program, precision: DType | None, values: Sequence[Array] | None, *, twice: bool
@@ -105,17 +110,45 @@ class Forward:
         self.outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
         self._differentiable = {name for name, y in returned.items() if program.autodiff.is_differentiable(y)}
 
-    def backward(self, cotangents: Mapping[str, Leaf]) -> Backward:
+    def backward(self, cotangents: Mapping[str, Leaf]) -> Derivatives:
         """The gradients of the sum of `cotangents` times outputs, as `d/d(real) + 1j * d/d(imag)`."""
         __tracebackhide__ = True
+        with self.naming(cotangents):
+            return self.read(self.pull(self.seeds(cotangents)))
+
+    @contextlib.contextmanager
+    def naming(self, cotangents: Mapping[str, Leaf]) -> Iterator[None]:
+        """Around a backward pass, so that the report of a device fault can say what that was given."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_device_fault(error):
+                raise
+            given = ", ".join(u.described() for u in cotangents.values())
+            raise DeviceFault(f"{current_run()}, backward, for the incoming gradients of {given}", error) from error
+
+    def seeds(self, cotangents: Mapping[str, Leaf]) -> list[Any]:
+        return [seed(self._program, y, cotangents.get(name)) for name, y in self.outputs.items()]
+
+    def pull(self, seeds: Sequence[Any]) -> list[Any]:
+        __tracebackhide__ = True
+        return self._pullback(seeds)
+
+    def read(self, found: list[Any]) -> Derivatives:
+        """It empties `found`, so that each gradient is freed once it is copied."""
+        __tracebackhide__ = True
         program, gradients = self._program, {}
-        found = self._pullback([seed(program, y, cotangents.get(name)) for name, y in self.outputs.items()])
         leaves = [program.inputs[index] for index in program.checked]
         unconnected = {leaf.name for leaf, gradient in zip(leaves, found, strict=True) if gradient is None}
-        for leaf in leaves:  # each is freed once it is copied
-            gradient = derivative(replace(leaf, dtype=leaf.dtype.in_precision(self._precision)), found.pop(0))
-            gradients[leaf.name] = replace(gradient, values=program.autodiff.conjugate(gradient.values))
-        return Backward(self.outputs, gradients, self._differentiable, unconnected)
+        for leaf in leaves:
+            gradient = _derivative(leaf, found.pop(0), "gradient", self._precision)
+            gradients[leaf.name] = (
+                replace(gradient, values=program.autodiff.conjugate(gradient.values))
+                if leaf.dtype.is_complex
+                else gradient
+            )
+        return Derivatives(self.outputs, gradients, self._differentiable, unconnected)
 
 
 @contextlib.contextmanager
@@ -133,26 +166,58 @@ def backward(
     cotangents: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
-) -> Backward:
+) -> Derivatives:
     __tracebackhide__ = True
     with differentiating(program, precision, values) as forward:
         return forward.backward(cotangents)
 
 
+def backward_if_any(program: Program, cotangents: Mapping[str, Leaf]) -> Derivatives | str:
+    """Or why there is no backward pass. One that is broken raises."""
+    __tracebackhide__ = True
+    if not (program.checked and cotangents and program.autodiff.differentiates):
+        return "there is nothing to differentiate in torch or JAX"
+    try:
+        run = backward(program, cotangents)
+    except Exception as error:
+        if not (is_unsupported(error) and program.autodiff.lacks_mode(error)):
+            raise
+        return f"f is not differentiable ({described(error)})"
+    return run if run.differentiable else "no output has a gradient"
+
+
 def seed(program: Program, output: Leaf, cotangent: Leaf | None) -> Any:
     """An array like `output`, with the values and the layout of `cotangent`."""
     if cotangent is None:
-        return output.array(program.arrays, np.zeros_like(output.values))
+        return None if program.omits_cotangents else output.array(program.arrays, np.zeros_like(output.values))
     return output.array(program.arrays, program.autodiff.conjugate(cotangent.values), None, cotangent.layout)
 
 
-def derivative(like: Leaf, array: Any) -> Leaf:
+def changed_outputs(first: Call, differentiated: Derivatives) -> dict[str, Leaf]:
+    """Those that a custom rule or a path for gradients gives with other bits than the plain call."""
+    __tracebackhide__ = True
+    for name, y in first.outputs.items():
+        if (found := differentiated.outputs.get(name)) is None or found.described() != y.described():
+            now = found.described() if found else "missing"
+            raise AssertionError(f"{y.described()} changes when the function is differentiated, to {now}")
+    return {
+        name: y for name, y in differentiated.outputs.items() if not same_bits(y.values, first.outputs[name].values)
+    }
+
+
+def _derivative(like: Leaf, array: Any, kind: str, precision: DType | None) -> Leaf:
     """A gradient or a tangent as a leaf `like` the array that it belongs to. None stands for zeros."""
+    __tracebackhide__ = True
+    dtype = like.dtype if kind == "tangent" else like.dtype.in_precision(precision)
     if array is None:
-        values = np.zeros(like.values.shape, like.dtype.numpy)
-    else:
-        values = (owner(array) or NUMPY).to_numpy(array)
-        if values.shape != like.values.shape:
-            raise AssertionError(f"a derivative has shape {values.shape} where {like.values.shape} belongs")
-        values = np.array(values if like.dtype.is_complex else values.real, like.dtype.numpy, order="C")
-    return Leaf(like.name, values, like.dtype, like.backend, like.device)
+        return Leaf(like.name, np.zeros(like.values.shape, dtype.numpy), dtype, like.backend, like.device)
+    values = (backend := owner(array) or NUMPY).to_numpy(array)
+    # NumPy promotes as it likes, and a rule may rightly cast to the one dtype that it is written for.
+    keeps_dtype = backend is not NUMPY and precision is None and like.role != "number"
+    if values.shape != like.values.shape or (keeps_dtype and values.dtype != dtype.numpy):
+        raise AssertionError(
+            f"the {kind} of {like.name} has dtype {values.dtype} and shape {values.shape},"
+            f" where {dtype} and {like.values.shape} belong"
+        )
+    values = np.array(values if dtype.is_complex else values.real, dtype.numpy, order="C")
+    return Leaf(like.name, values, dtype, like.backend, like.device)

@@ -26,6 +26,9 @@ class Run:
     cotangents: Mapping[str, Leaf] = field(default_factory=dict)
     tangents: Mapping[str, Leaf] = field(default_factory=dict)
 
+    def seeded(self, mode: str, seeds: Mapping[str, Leaf]) -> Run:
+        return replace(self, cotangents=seeds) if mode == "rev" else replace(self, tangents=seeds)
+
     def results(self, keys: Collection[Key], rounder: Rounder | None = None) -> Results:
         """It makes only the passes that `keys` need."""
         __tracebackhide__ = True

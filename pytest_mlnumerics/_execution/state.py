@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .. import _backends
@@ -50,20 +50,15 @@ class Snapshot:
             items = held.items() if isinstance(held, dict) else enumerate(held)
             self._arrays += [(container, key, x) for key, x in items if id(x) not in known and _may_be_written(x)]
 
-    @contextlib.contextmanager
-    def protecting(self) -> Iterator[None]:
-        """Inside, the arrays that the containers hold are copies. Afterwards all is as it was."""
-        try:
-            copies: dict[int, Any] = {}
-            for container, key, array in self._arrays:
-                if id(array) not in copies and (backend := owner(array)):
-                    copies[id(array)] = backend.replicas([array])[0]
-                container[key] = copies[id(array)]
-            yield
-        finally:
-            self._restore()
+    def protect(self) -> None:
+        """Until `restore`, the arrays that the containers hold are copies."""
+        copies: dict[int, Any] = {}
+        for container, key, array in self._arrays:
+            if id(array) not in copies and (backend := owner(array)):
+                copies[id(array)] = backend.replicas([array])[0]
+            container[key] = copies[id(array)]
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         for container in filter(None, self._empty):
             container.clear()
         for container, held in self._contents:

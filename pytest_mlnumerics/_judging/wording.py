@@ -9,6 +9,7 @@ from .._compare.misses import find_misses
 from .._compare.report import details, summary, table
 from .._core.dtypes import TF32, DType, widen
 from .._core.exceptions import Unsupported
+from .._execution.cotangents import Form
 from .._execution.keys import Results
 from .._execution.leaves import Leaf
 from .._numerics.budget import GROSS, Budget
@@ -93,8 +94,22 @@ def precision_hint(dtype: DType | None) -> list[str]:
     )
 
 
-def layout_crash(layout: str, crash: Unsupported) -> str:
-    return f"the backward pass raises for a non-contiguous incoming gradient (layout {layout!r}): {crash}"
+def form_name(form: Form) -> str:
+    if form.absent:
+        return f"no incoming gradient for {', '.join(form.absent[:3])}{', ...' * (len(form.absent) > 3)}"
+    return "a second backward pass" if form.is_repeat else f"a strided cotangent (layout {form.layout!r})"
+
+
+def broken_form(form: Form, outcome: Findings | Unsupported) -> str:
+    advice = "Call .contiguous() on the incoming gradient."
+    if form.absent:
+        advice = "With set_materialize_grads(False), a backward pass gets None for an output that is not used."
+    elif form.is_repeat:
+        advice = "Does it overwrite what the forward pass saved? If that is meant, use check_reference."
+    if isinstance(outcome, Unsupported):
+        return f"the backward pass raises for {form_name(form)}: {outcome}\n  {advice}"
+    headline = f"the {next(iter(outcome))} changes for {form_name(form)}"
+    return "\n".join([headline, f"  {advice}", *worst_in_detail(outcome, {}, 1)])
 
 
 def mismatch_of(found: Finding) -> ArrayMismatch:

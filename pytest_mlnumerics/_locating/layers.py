@@ -60,7 +60,7 @@ def first_wrong_layer(f: Program, reference: Program, pairs: Mapping[str, Any], 
     """None if there are no modules with layers. This never raises."""
     try:
         ours, theirs = _model(f), _model(reference)
-        if ours is None or theirs is None or not ours.layers():
+        if ours is None or theirs is None:
             return None
         return _Search(ours, theirs, _recorded(reference), pairs, judge).locate()
     except Exception as error:
@@ -68,7 +68,7 @@ def first_wrong_layer(f: Program, reference: Program, pairs: Mapping[str, Any], 
 
 
 def _model(program: Program) -> Module | None:
-    return next((place.module for place in program.places if place.module), None)
+    return next((place.module for place in program.places if place.module and place.module.layers()), None)
 
 
 def _recorded(reference: Program) -> _Call:
@@ -93,7 +93,7 @@ def _recorded(reference: Program) -> _Call:
     with reference.running(differentiated=False):
         bound = reference.bind(reference.build(reference.values, None, differentiated=False))
         given = (bound.function, *(leaf for _, leaf in _backends.argument_trees.leaves((bound.args, bound.kwargs))))
-        with next(found[1] for found in map(_backends.module, given) if found).watching(enter, leave):
+        with next(found for found in map(_backends.module, given) if found and found.layers()).watching(enter, leave):
             reference.invoke(bound)
     return open_calls[0]
 

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -192,3 +193,48 @@ def test_the_guard_frees_what_the_test_frees():
     for _ in range(400):
         torch.ones(1 << 18)
     assert (pages() - before) * os.sysconf("SC_PAGE_SIZE") < 100e6  # of the 400 MB that were allocated
+
+
+@pytest.mark.parametrize("m", [torch, jnp], ids=["torch", "jax"])
+@pytest.mark.parametrize("rows", [2, 8])
+def test_a_squeeze_that_drops_a_batch_of_one(m, rows):
+    x = m.asarray(np.random.default_rng(0).random((rows, 5), "f"))
+    assert "batch" in check_contract(lambda x: x[:, :1].squeeze(1), x, batch_axis=0).checked
+    with pytest.raises(AssertionError, match=r"with 1 of \d rows, output has shape \(\), not \(1,\)"):
+        check_contract(lambda x: x[:, :1].squeeze(), x, batch_axis=0)
+
+
+@pytest.mark.parametrize("keeps", [max, min])
+@pytest.mark.parametrize("scale", [0.01, 0.3, 5])
+def test_a_workspace_that_is_never_reset(keeps, scale):
+    seen = []
+
+    def kernel(x):
+        seen.append(float(x.detach().abs().max()))
+        return x / keeps(seen)
+
+    with pytest.raises(AssertionError, match=r"repeat is broken|layouts is broken"):
+        check_contract(kernel, scale * torch.randn(4, 30))
+
+
+def test_determinism_is_asked_of_repeats_and_rows_but_not_of_layouts():
+    x = torch.randn(64, 300)
+    assert "layouts" in check_contract(lambda x: x.sum(-1), x, deterministic=True, large_offsets=True).checked
+    with pytest.raises(AssertionError, match="batch is broken"):
+        check_contract(
+            lambda x: (x if len(x) > 1 else x.flip(1)).cumsum(1)[:, -1] + x.roll(len(x), 1).sum(1),
+            x,
+            deterministic=True,
+            batch_axis=0,
+        )
+
+
+def test_draws_that_follow_the_alignment_are_pinned_too():
+    def dropout(x, p, train):
+        mask = torch.rand(x.shape).roll(x.data_ptr() % 16) > p
+        return x * mask / (1 - p), mask
+
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("native_dropout", dropout, "CPU")
+        assert "layouts" in check_contract(lambda x: torch.native_dropout(x, 0.5, True)[0], torch.randn(8, 16)).checked

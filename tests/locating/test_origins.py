@@ -31,7 +31,7 @@ def test_decoys_are_passed_over(m):
         return unused[2:] + m.exp(masked)
 
     assert began_at(check_finite, f, m.asarray([-1.0, 4.0])) == f"{line_of(f, 3)}, sqrt, forward: sqrt(-1) is NaN"
-    assert check_finite(f, m.asarray([2.0, 4.0])) is None
+    assert check_finite(f, m.asarray([2.0, 4.0])).checked == ("output", "gradient of args[0]")
 
 
 def test_what_the_operation_was_given():
@@ -40,7 +40,7 @@ def test_what_the_operation_was_given():
 
     assert began_at(check_finite, square, torch.tensor([600.0]).half()).endswith("float16 overflow: 600 * 600")
     assert began_at(check_finite, torch.sqrt, torch.zeros(2)) == "sqrt, backward: sqrt of 0 has an infinite slope"
-    assert check_finite(torch.sqrt, torch.zeros(2), grads=False) is None
+    assert check_finite(torch.sqrt, torch.zeros(2), grads=False).checked == ("output",)
     assert began_at(check_finite, square, torch.tensor([1, np.nan])) == "args[0]: it holds nan at [1]"
     model, masked = nn.Sequential(nn.Identity(), nn.Softmax(-1)), torch.tensor([[0, -np.inf], [-np.inf, -np.inf]])
     assert began_at(check_finite, model, masked) == "softmax, forward, in 1: row [1] of its input is all -inf"

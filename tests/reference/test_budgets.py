@@ -52,7 +52,8 @@ def failure(*args, **options):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bug", [None, "dropped term", "epsilon", "accumulator"])
 def test_rms_norms_on_drawn_inputs(dtype, bug):
-    @settings(phases=[Phase.generate])
+    # Only a few drawn rows are long enough for a bfloat16 accumulator to matter.
+    @settings(phases=[Phase.generate], max_examples=500 if bug else 100)
     @given(operands("rows d, d", dtype))
     def agrees(args):
         check_reference(fused_rms_norm(bug), plain_rms_norm, args)

@@ -311,6 +311,7 @@ def in_jax(*shape, dtype="bfloat16"):
     return jnp.asarray(torch.randn(shape).numpy(), dtype)
 
 
+@pytest.mark.requires_api("jax.P")
 @pytest.mark.parametrize("around", ["scan", "while", "cond", "remat", "shard_map"])
 def test_jax_is_sampled_through_its_control_flow(around):
     def step(x):

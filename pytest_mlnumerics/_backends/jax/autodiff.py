@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +11,12 @@ import numpy as np
 
 from ..._core.dtypes import Array
 from ..._core.exceptions import call_user
-from ..protocols import Autodiff, Flat, Module, Pullback
-from . import modules
+from ..protocols import Autodiff, Flat, Pullback
 
+# A missing transpose is not among these: it means a JVP rule that is not linear, and that crashes `jax.grad`.
 _NO_RULE = re.compile(
     "forward-mode autodiff|Reverse-mode differentiation does not work|do not support JVP|cannot be differentiated"
-    "|(Differentiation|Transpose|Linearization) rule .*not implemented|not support (forward|reverse)",
+    "|(Differentiation|Linearization) rule .*not implemented|not support (forward|reverse)",
     re.IGNORECASE,
 )
 
@@ -41,25 +40,8 @@ class JaxAutodiff(Autodiff):
     def lacks_mode(self, error: Exception) -> bool:
         return isinstance(error, jax.errors.JAXTypeError) or bool(_NO_RULE.search(str(error)))
 
-    def is_module(self, value: Any) -> bool:
-        return modules.kind_of(value) is not None
-
-    def module(self, value: Any) -> Module:
-        return modules.adapt(value)
-
-    def is_state(self, value: Any) -> bool:
-        return modules.is_state(value)
-
-    def is_variable(self, value: Any) -> bool:
-        return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Variable)
-
-    def is_generator(self, value: Any) -> bool:
-        if not isinstance(value, jax.Array):
-            return False
-        return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype.name, value.shape) == (
-            "uint32",
-            (2,),
-        )
+    def needs_forward_mode(self, error: Exception) -> bool:
+        return "Reverse-mode differentiation does not work" in str(error)  # for a loop of unknown length
 
     def over_batch(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def mapped(first: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,16 +14,12 @@ import numpy as np
 from ..protocols import Enter, Module, Slot
 
 
-def kind_of(value: Any) -> type[Module] | None:
+def kind_of(value: Any) -> Callable[[Any], Module] | None:
     if (equinox := sys.modules.get("equinox")) and (isinstance(value, equinox.Module) or is_state(value)):
         return EquinoxModule
     if (nnx := sys.modules.get("flax.nnx")) and isinstance(_owner(value), getattr(nnx, "Pytree", None) or nnx.Object):
         return NnxModule
     return None
-
-
-def adapt(value: Any) -> Module:
-    return EquinoxModule(value) if kind_of(value) is EquinoxModule else NnxModule(value)
 
 
 def is_state(value: Any) -> bool:
@@ -108,9 +104,9 @@ class NnxModule(_JaxModule):
         called = getattr(clone, self.value.__name__) if inspect.ismethod(self.value) else clone
         return called, lambda: _named(self._nnx.state(clone))
 
-    def restore(self) -> None:
-        """For a module that a function reaches by itself, and not through a clone."""
-        now = _named(self._nnx.state(_owner(self.value)))
+    def restore(self, *, was_held: bool) -> None:
+        """A module that a function reaches by itself has no clone."""
+        now = self._leaves if was_held else _named(self._nnx.state(_owner(self.value)))
         if any(now.get(name) is not leaf for name, leaf in self._leaves.items()):
             self._nnx.update(_owner(self.value), self._structure.unflatten(self._leaves.values()))
 

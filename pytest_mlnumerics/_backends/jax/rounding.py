@@ -40,6 +40,11 @@ class JaxRounder(Rounder, Evaluator):
         name, arrays, tags = equation.primitive.name, [x.array for x in inputs], tags_of(inputs)
         if name == "shard_map" and (found := self.in_shards(equation, inputs, calls)) is not None:
             return found
+        if _POINTWISE.fullmatch(name):
+            arrays = [
+                x.array if x.tags else self._constant(x.array, var.aval)
+                for x, var in zip(inputs, equation.invars, strict=True)
+            ]
         results = bind(equation, arrays)
         if any(isinstance(y, jax.core.Tracer) for y in results):  # one shard, whose values cannot be read
             is_exact = _EXACT.fullmatch(name) or name == "pvary"
@@ -66,6 +71,14 @@ class JaxRounder(Rounder, Evaluator):
                 for y, old, new in zip(results, on_host, self.rounded(operation, on_host), strict=True)
             ]
         return [Value(y, tags) for y in results]
+
+    def _constant(self, value: Any, aval: Any) -> Any:
+        """A number such as 0.999 was rounded when it was traced, and `1 - 0.999**step` magnifies that."""
+        if aval.shape or aval.dtype != np.float32 or isinstance(value, jax.core.Tracer):
+            return value
+        number = np.asarray(value, np.float32)
+        is_exact = self._holds(number, as_dtype("float16"))
+        return value if is_exact else np.nextafter(number, np.float32(self._rng.choice((-np.inf, np.inf))))
 
     def _in_place(self, result: Any) -> Any:
         """It has been rounded already, so a move of less than an eps would be lost."""

@@ -67,6 +67,9 @@ class TorchArrays(Arrays):
     def is_plain(self, array: torch.Tensor) -> bool:
         return super().is_plain(array) and not _is_wrapper(array)
 
+    def densified(self, array: torch.Tensor) -> torch.Tensor:
+        return array if array.layout == torch.strided else array.to_dense()
+
     def to_numpy(self, array: torch.Tensor) -> Array:
         if array.dtype == _PACKED:  # two values in each byte, the first in its low half
             codes = np.atleast_1d(array.detach().view(torch.uint8).cpu().numpy())

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from ..._core.exceptions import call_user
-from ..protocols import Autodiff, Flat, Module, Pullback, Randomness
-from .modules import TorchModule
+from ..protocols import Autodiff, Flat, Pullback
 
 # How torch says that a rule is missing. A rule that is broken says other things, which may well mention "jvp".
 _NO_RULE = re.compile(
     r"forward AD.*(does not|not) support|(does not|doesn't|not) support.* forward.(AD|mode)"
     r"|must implement (either )?the (jvp|backward)"
     r"|derivative for .* is not implemented|on Tensor that requires grad|variables that require grad"
-    r"|support automatic differentiation"
+    r"|support automatic differentiation|non-empty donated buffers|from the 'Sparse|[Ss]parse.*(strides|storage|layout)"
     r"|no autograd formula was registered|jvp is not implemented|formula.* not implemented",
     re.IGNORECASE | re.DOTALL,
 )
@@ -45,6 +44,21 @@ class _Handover(torch.autograd.Function):
         return tangents[0]
 
 
+class _UnusedFunction(torch.autograd.Function):
+    """Hands its input no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, array: torch.Tensor) -> torch.Tensor:
+        return array.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        return None
+
+
+_Unused: Any = _UnusedFunction
+
+
 class TorchAutodiff(Autodiff):
     # torch drops the inner tangent of a custom Function when forward mode is nested.
     nests_forward_mode = False
@@ -55,11 +69,13 @@ class TorchAutodiff(Autodiff):
         outputs = function(inputs)
 
         def pullback(cotangents: Sequence[Any]) -> list[Any]:
-            live = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+            live = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad and u is not None]
+            if all(u is None for u in cotangents):  # as when a later backward pass returns None
+                live = [(_Unused.apply(y), y.new_zeros(())) for y in outputs if y.requires_grad]
             if not live or not inputs:
                 return [None] * len(inputs)
             ys, us = zip(*live, strict=True)
-            nested = any(u.requires_grad for u in cotangents)
+            nested = any(u.requires_grad for u in us)
             options = {"retain_graph": twice or nested, "create_graph": nested, "allow_unused": True}
             return list(call_user(torch.autograd.grad, ys, inputs, us, **options))
 
@@ -110,37 +126,12 @@ class TorchAutodiff(Autodiff):
         leaves = {id(node.variable) for node in seen if hasattr(node, "variable")} | set(map(id, outputs))
         return [id(x) in leaves or (x.grad_fn is not None and x.grad_fn in seen) for x in candidates]
 
-    def is_module(self, value: Any) -> bool:
-        return isinstance(value.__self__ if inspect.ismethod(value) else value, torch.nn.Module)
-
-    def module(self, value: Any) -> Module:
-        return TorchModule(value)
-
-    def generator_copy(self, value: Any) -> Any:
-        return value.clone_state() if isinstance(value, torch.Generator) else None
-
-    def randomness(self, devices: Sequence[str]) -> Randomness:
-        modules = {device: torch.get_device_module(device) for device in devices if device != "cpu"}
-
-        def read() -> list[torch.Tensor]:
-            return [torch.get_rng_state(), *(module.get_rng_state(device) for device, module in modules.items())]
-
-        states = read()
-
-        def rewind() -> None:
-            torch.set_rng_state(states[0])
-            for (device, module), state in zip(modules.items(), states[1:], strict=True):
-                module.set_rng_state(state, device)
-
-        return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
-
     def is_enabled(self) -> bool:
         return torch.is_grad_enabled()
 
-    @contextlib.contextmanager
-    def enabled(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+    def enabled(self) -> AbstractContextManager[Any]:
+        is_on = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        return contextlib.nullcontext() if is_on else torch.inference_mode(False)  # which also switches gradients on
 
 
 def _overlaps(array: torch.Tensor) -> bool:

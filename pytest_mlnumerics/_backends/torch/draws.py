@@ -22,11 +22,18 @@ def may_be_seed(result: Any) -> bool:
 
 
 def in_index_order(run: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
-    """torch draws in the order of memory, so the operator gets contiguous copies, and its results are laid out anew."""
-    loose = [x for x in args if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_contiguous()]
+    """torch draws in the order of memory, and CUDA's dropout by the alignment too.
+
+    So the operator gets fresh contiguous copies, and its results are laid out anew.
+    """
+    loose = [
+        x
+        for x in args
+        if type(x) is torch.Tensor and x.layout == torch.strided and (x.storage_offset() or not x.is_contiguous())
+    ]
     if not loose:
         return run(func, args, kwargs)
-    copies = {id(x): x.contiguous() for x in loose}
+    copies = {id(x): x.clone(memory_format=torch.contiguous_format) for x in loose}
     result = run(func, [copies.get(id(x), x) for x in args], kwargs)
     for x, parameter in zip(args, func._schema.arguments, strict=False):
         if id(x) in copies and parameter.alias_info and parameter.alias_info.is_write:

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..._core.exceptions import call_user
 from ..._core.frames import users_line
 from ..._core.private import convenience
 from ..watching import Fills, Guard
@@ -27,7 +28,7 @@ _FILLED = frozenset(
 )
 # A fence is as long as its tensor, within these limits. Both are multiples of any alignment.
 _SHORTEST, _LONGEST = 1 << 12, 1 << 16
-_BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU"}
+_BACKEND_KEYS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU"}  # on MPS a pointer is an object, and cannot be offset
 
 
 @dataclass
@@ -38,6 +39,8 @@ class _Fenced:
     fill: int
 
     def damage(self) -> str | None:
+        if not self.whole.is_cpu:  # a kernel on another stream may still be writing
+            torch.get_device_module(self.whole.device).synchronize(self.whole.device)
         fences = {"before the start": self.whole[: self.length].flip(0), "past the end": self.whole[-self.length :]}
         for side, fence in fences.items():
             if (hit := (fence != self.fill).nonzero()).numel():
@@ -87,15 +90,15 @@ class TorchGuard(Guard):
         return found
 
     def saw(self, array: Any) -> bool:
-        return not _has_memory(array) or array.untyped_storage() in self._seen
+        return array.untyped_storage() in self._seen if _has_memory(array) else not getattr(array, "is_mps", False)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         """One of torch's own operators. A tensor that it must enlarge moves anyway, and so leaves its fences."""
         if not getattr(getattr(func, "_schema", None), "is_mutable", False):
-            return func(*args, **kwargs)
+            return call_user(func, *args, **kwargs)
         views = [(x, x.storage_offset(), x.shape, x.stride()) for x in _flat(args, kwargs) if _has_memory(x)]
         try:
-            return func(*args, **kwargs)
+            return call_user(func, *args, **kwargs)
         except RuntimeError as error:
             if "not resizable" not in str(error):
                 raise
@@ -104,7 +107,7 @@ class TorchGuard(Guard):
                 torch.ops.aten.set_.source_Storage_storage_offset(
                     tensor, storage, *view
                 )  # the attempt may have reshaped it
-        return func(*args, **kwargs)
+        return call_user(func, *args, **kwargs)
 
     def draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         """One of torch's random operators."""
@@ -138,6 +141,8 @@ class TorchGuard(Guard):
                     _bytes(tensor.untyped_storage()).fill_(_fill_for(tensor, self._fills.empty))
 
     def _fence(self, tensor: torch.Tensor, name: str, reach: int) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return  # a CUDA graph forbids the wait for its fences
         self._bury()
         storage = tensor.untyped_storage()
         self._seen.add(storage)
@@ -186,9 +191,9 @@ class _Mode(TorchDispatchMode):
             self._guard.note(func.__name__.partition(".")[0], result, _flat(args, kwargs))
             return result
         if (key := _backend_key(func, types, _flat(args, kwargs))) is None:
-            return func(*args, **kwargs)
+            return call_user(func, *args, **kwargs)
         with self:  # a mode is off inside the operator that it handles, which is where a kernel allocates
-            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+            return call_user(func.redispatch, torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def _flat(args: Any, kwargs: Any) -> list[Any]:

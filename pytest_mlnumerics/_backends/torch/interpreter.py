@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..._core.dtypes import Array
+from ..._core.exceptions import call_user
 from ..._core.frames import users_line
 from ..._core.private import convenience
 
@@ -61,7 +62,7 @@ class InterpreterCheck:
         setattr(holder, name, lambda this, *args, **kwargs: around(original, this, *args, **kwargs))
 
     def _launch(self, original: Callable[..., Any], executor: Any, *given: Any) -> Any:
-        args, kwargs = original(executor, *given)
+        args, kwargs = call_user(original, executor, *given)
         named = [*zip(executor.arg_names, args, strict=False), *kwargs.items()]
         tensors = [(name, tensor) for name, value in named for tensor in _tensors(value)]
         self._kernel = executor.fn.__name__
@@ -93,7 +94,7 @@ class InterpreterCheck:
             args[at] = type(pointers)(
                 np.where(stray, np.uint64(self._scratch.ctypes.data), pointers.data), pointers.dtype
             )
-        return original(builder, *args, **more)
+        return call_user(original, builder, *args, **more)
 
     def _report(self, kind: str, addresses: Array, width: int) -> None:
         line, first = users_line(), int(addresses[0])

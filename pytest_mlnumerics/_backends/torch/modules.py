@@ -40,7 +40,12 @@ class TorchModule(Module):
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
         for name, table, key in self._places:
             table[key] = arrays[name]
-        return self.value, lambda: {name: table.get(key) for name, table, key in self._places}
+        return self.value, lambda: {name: table[key] for name, table, key in self._places if key in table}
+
+    def restore(self, *, was_held: bool) -> None:
+        for name, table, key in self._places:
+            if not isinstance(table, dict):  # TorchScript's lie in C++
+                table[key] = self.slots[name].value
 
     def layers(self) -> dict[str, Any]:
         named = ((f"{name}.".replace("_orig_mod.", "").rstrip("."), part) for name, part in self._root.named_modules())

@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..._core.dtypes import FLOAT32, Array, DType, as_dtype
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype
 from ..._core.exceptions import call_user
 from ..protocols import Flat
 from ..rounding import Operation, Rounder, Rounding, noise_of
@@ -42,6 +42,7 @@ class TorchRounder(Rounder):
         return as_dtype(array.dtype)
 
     def cast(self, array: Any, dtype: DType) -> Any:
+        array = array.cpu() if dtype.part is FLOAT64 and not ARRAYS.has_float64(array.device.type) else array
         return array.to(ARRAYS.dtype_object(dtype))
 
     def scaled(self, array: Any, factors: Array, noise: float) -> Any:
@@ -74,7 +75,8 @@ class TorchRounder(Rounder):
 
             new_args, new_kwargs = tree_map(replaced, (args, kwargs))
             found = _results(call_user(op, *new_args, **new_kwargs), new_args)
-            if name in _SOFTMAXES:  # a kernel may round the logsumexp that it subtracts
+            # A kernel may round the logsumexp that it subtracts, unless that is of one element.
+            if name in _SOFTMAXES and args[0].ndim and args[0].shape[args[1]] > 1:
                 total = new_args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
                 shift = total - self.moved(total, noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)))
                 found[0] = found[0] + shift if name == "_log_softmax" else (found[0] * shift.exp()).clamp(max=1)

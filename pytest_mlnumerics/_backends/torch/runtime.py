@@ -16,6 +16,8 @@ from ..._core.private import convenience
 from ..protocols import Device, Runtime
 from .arrays import ARRAYS
 
+_OPENING = 120  # seconds. A driver that hangs must not hang the test run
+
 
 class TorchRuntime(Runtime):
     def version(self) -> str:
@@ -42,7 +44,9 @@ class TorchRuntime(Runtime):
         if kind in ("cuda", "rocm") and not torch.cuda.is_initialized():
             # In another process, since starting CUDA in this one would break later forks.
             program = "import torch; torch.zeros(1, device='cuda').item()"
-            tried = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+            tried = subprocess.run(
+                [sys.executable, "-c", program], capture_output=True, text=True, check=False, timeout=_OPENING
+            )
             if tried.returncode:
                 raise RuntimeError(
                     next((line for line in tried.stderr.splitlines()[::-1] if "Error" in line), "a crash")

@@ -11,12 +11,12 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._core.frames import first_users, stack
 from ..protocols import Flat
 from ..watching import Observer, Operation, Origins, Site
 from .arrays import ARRAYS
+from .modes import each_operator
 
 _OVERWRITING = frozenset(("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "set_", "resize_"))
 
@@ -28,21 +28,20 @@ def trace(
     for array, own in zip(inputs, origins, strict=True):
         if _is_floating(array):
             mode.origins[array.untyped_storage()] = own
-    with mode:
+    with each_operator(mode.operator):
         results = function(inputs)
     return [(result, mode.origins_of(result, None) if _is_bad(result) else frozenset()) for result in results]
 
 
-class _Tracing(TorchDispatchMode):
+class _Tracing:
     def __init__(self, observer: Observer, layers: Mapping[int, str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._observer, self._layers, self._count = observer, layers, 0
         self.origins: weakref.WeakKeyDictionary[Any, Origins] = weakref.WeakKeyDictionary()
         self._finite_since: weakref.WeakKeyDictionary[Any, tuple[int, Site]] = weakref.WeakKeyDictionary()
         self._forward_sites: dict[int, Site] = {}  # by the number of the autograd node
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__.partition(".")[0]
+    def operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.__name__.partition(".")[0]
         if getattr(func, "is_view", False):
             return func(*args, **kwargs)
         self._count += 1

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..._compare.engine import make_options
 from ..._compare.report import details, summary
 from ..._execution.keys import Key, Results
-from ..._execution.leaves import Leaf, coarsest, differing_bits
+from ..._execution.leaves import coarsest, differing_bits
 from ..._execution.sampling import Run
-from ..._judging.findings import Allowance, Expectation, Standard, not_passed, wrong
+from ..._judging.backward import own_standard
+from ..._judging.findings import Allowance, Expectation, Verdict, not_passed, wrong
 from ..._judging.judge import judge
-from ..._judging.wording import DOUBTS, mismatch_of
+from ..._judging.wording import mismatch_of
 from .trials import Case, Outcome, run
 
 
+@dataclass(eq=False)
 class Broken(Exception):
-    def __init__(self, clause: str, which: str, headline: str, *lines: str, doubt: str | None = None) -> None:
-        super().__init__(headline)
-        self.clause, self.which, self.headline, self.lines, self.doubt = clause, which, headline, lines, doubt
+    clause: str
+    which: str  # pass: "forward" or "backward"
+    headline: str
+    lines: Sequence[str] = ()
+    doubt: Verdict | None = None  # set if it is only inconclusive
 
 
 @dataclass(frozen=True)
@@ -57,17 +62,16 @@ class Contract:
             if self.deterministic or not is_alike or not found[key].dtype.inexact:
                 raise Broken(clause, _pass_of(key), f"{when}, {text}")
         dtype = coarsest([*self.case.program.inputs, *found.values()])
-
-        def allowance(leaf: Leaf) -> Allowance:
-            return Allowance(dtype, make_options().tolerance(dtype, leaf.device or "cpu"))
-
+        standard = replace(
+            own_standard(dtype),
+            allowance=lambda y: Allowance(dtype, make_options().tolerance(dtype, y.device or "cpu")),
+        )
         expected = Expectation(Run(self.case.program, None, self.case.seeds), self.plain)
-        findings = judge({key: found[key] for key in changes}, expected, Standard(allowance, dtype, equal_nan=True))
+        findings = judge({key: found[key] for key in changes}, expected, standard)
         for key, finding in (wrong(findings) or not_passed(findings)).items():
-            mismatch = mismatch_of(finding)
+            mismatch, doubt = mismatch_of(finding), None if wrong(findings) else finding.verdict
             lines = [line.strip() for line in details(mismatch, "plus its own rounding noise")[2:]]
-            doubt = None if wrong(findings) else DOUBTS[finding.verdict]
-            raise Broken(clause, _pass_of(key), f"{when}, {key} changes: {summary(mismatch)}", *lines, doubt=doubt)
+            raise Broken(clause, _pass_of(key), f"{when}, {key} changes: {summary(mismatch)}", lines, doubt)
 
 
 def _pass_of(key: Key) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.dtypes import Array, widen
-from ..._core.exceptions import described
+from ..._core.exceptions import Unsupported, attempt
 from ..._execution.keys import Key, Kind, Results
 from ..._execution.leaves import Leaf
 from .agreement import Broken, Contract
@@ -48,13 +48,12 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
     size = case.tensors[first].values.shape[axis]
     rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.kind is Kind.OUTPUT}
     subsets = [rows[: size - 1], rows[-1:]] if size > 2 else [rows[-1:]]
-    try:
-        fewer = run(_rows(replace(case, seeds={}), arguments, subsets[0])).results
-        changed = {name: _changed_axes(y, fewer[name], size) for name, y in outputs.items()}
-        results = {name: axes[0] for name, axes in changed.items() if len(axes) == 1}
-    except Exception as error:
-        contract.skipped["batch: another number of rows"] = f"it is refused ({described(error)})"
-        subsets, results = [], {name: axis for name, y in outputs.items() if y.values.shape[axis : axis + 1] == (size,)}
+    if isinstance(fewer := attempt(run, _rows(replace(case, seeds={}), arguments, subsets[0])), Unsupported):
+        contract.skipped["batch: another number of rows"] = f"it is refused ({fewer})"
+        subsets, results = [], {key: axis for key, y in outputs.items() if y.values.shape[axis : axis + 1] == (size,)}
+    else:
+        changed = {key: _changed_axes(y, fewer.results[key], size) for key, y in outputs.items()}
+        results = {key: axes[0] for key, axes in changed.items() if len(axes) == 1}
     contract.skipped.update({f"batch: {name}": "it lacks the axis" for name in outputs if name not in results})
     if not results:
         contract.skipped["batch"] = "no output has the axis"
@@ -74,17 +73,24 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
         contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
     for kept in subsets:
         when = f"with {kept.size} of {size} rows"
+        if isinstance(outcome := attempt(run, _rows(case, inputs, kept)), Unsupported):
+            contract.skipped["batch: another number of rows"] = f"it is refused ({outcome})"
+            continue
+        found = contract.require_clean(outcome, "batch", when)
+        for key, rows_alone in _taken(contract.plain, results, kept).items():
+            if (shape := found[key].values.shape) != rows_alone.values.shape:
+                raise Broken("batch", "forward", f"{when}, {key} has shape {shape}, not {rows_alone.values.shape}")
         try:
-            found = contract.require_clean(run(_rows(case, inputs, kept)), "batch", when)
             contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
-        except Exception as error:
-            if isinstance(error, Broken) and not contract.is_random:
+        except Broken:
+            if not contract.is_random:
                 raise
-            why = "the random draws follow it" if isinstance(error, Broken) else f"it is refused ({described(error)})"
-            contract.skipped["batch: another number of rows"] = why
+            contract.skipped["batch: another number of rows"] = "the random draws follow it"
 
 
 def _changed_axes(whole: Leaf, fewer: Leaf, size: int) -> list[int]:
+    if whole.values.ndim != fewer.values.ndim:  # a squeeze has dropped the axis, which is reported later
+        return [axis for axis, side in enumerate(whole.values.shape) if side == size][:1]
     sides = zip(whole.values.shape, fewer.values.shape, strict=False)
     changed = [axis for axis, (before, after) in enumerate(sides) if before != after]
     return changed if all(whole.values.shape[axis] == size for axis in changed) else []

@@ -8,18 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import _backends
-from ..._core.arguments import check_name, checked_flag
+from ..._core.arguments import check_name, checked_flag, checked_grads, checked_int
 from ..._core.errors import InconclusiveCheck
-from ..._core.exceptions import described
-from ..._execution.checking import checking, counted
+from ..._core.exceptions import Unsupported, attempt
+from ..._execution.checking import checking, counted, titled
 from ..._execution.cotangents import cotangents_of
 from ..._execution.leaves import Selectors, selected
 from ..._execution.plan import Plan, is_random, make_plan
 from ..._execution.prepare import Request, Way
+from ..._judging.wording import DOUBTS
 from .agreement import Broken, Contract
 from .batch import batch_axes, check_batch
-from .layouts import check_layouts, check_offsets
-from .memory import check_bounds, check_initialised, check_repeat, check_second_call
+from .layouts import check_layouts, check_offsets, check_unused_outputs
+from .memory import check_after_larger_values, check_bounds, check_initialised, check_repeat, check_second_call
 from .trials import Case, Outcome, guarding_call, run
 
 CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets")
@@ -43,13 +44,16 @@ def check_contract(
     wrt: Selectors = None,
     mutates: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
+    grads: bool | None = None,
+    seed: int = 0,
+    err_msg: str = "",
 ) -> ContractResult:
     """Check what a kernel owes its caller besides the right values, forward and backward. It needs no reference.
 
         check_contract(fused_rms_norm, (x, weight), batch_axis=(0, None))
 
     It stays within its tensors, reads no unwritten memory, leaves its inputs alone, keeps no state between calls,
-    and respects strides. With `deterministic`, results must agree bit for bit.
+    and respects strides. With `deterministic`, repeats and rows must agree bit for bit.
     """
     __tracebackhide__ = True
     left_out = frozenset([skip] if isinstance(skip, str) else skip)
@@ -57,11 +61,12 @@ def check_contract(
         check_name("clause", clause, CLAUSES)
     exact, far = checked_flag("deterministic", deterministic), checked_flag("large_offsets", large_offsets)
     request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking("check_contract"):
+    grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_contract", err_msg)
+    with checking(title):
         first = Outcome()
         plan = make_plan(request, Way(request.framework, region=functools.partial(guarding_call, first)))
         plan = replace(plan, program=replace(plan.program, region=None))
-        case, outcome, skipped = _first_run(plan, mutates)
+        case, outcome, skipped = _first_run(plan, mutates, grads, seed)
         outcome.faults[:0] = first.faults
         axes = {} if batch_axis is None else batch_axes(case, batch_axis)
         unasked = {"batch": "no batch_axis was given"} if batch_axis is None else {}
@@ -79,6 +84,8 @@ def check_contract(
             ("layouts", check_layouts),
             ("batch", functools.partial(check_batch, arguments=axes)),
             ("offsets", check_offsets),
+            ("layouts", check_unused_outputs),  # it runs without the guard, which has found nothing by now
+            ("repeat", check_after_larger_values),  # last, since what that leaves behind would spoil the others
         ]
         guarded = _backends.guard(case.program.framework).sees_memory
         steps = [
@@ -95,8 +102,8 @@ def check_contract(
                 _check_without_gradients(contract, [step for clause, step in steps if clause in CLAUSES[:2]])
         except Broken as error:
             if error.doubt:
-                raise InconclusiveCheck(f"check_contract is inconclusive: {error.headline}. {error.doubt}") from None
-            headline = f"check_contract: {error.clause} is broken in the {error.which} pass: {error.headline}"
+                raise InconclusiveCheck(f"{title} is inconclusive: {error.headline}. {DOUBTS[error.doubt]}") from None
+            headline = f"{title}: {error.clause} is broken in the {error.which} pass: {error.headline}"
             raise AssertionError("\n  ".join([headline, *error.lines])) from None
         skipped = (
             counted({what: why for what, why in (skipped | contract.skipped).items() if what not in unasked}) | unasked
@@ -104,26 +111,26 @@ def check_contract(
         return ContractResult(tuple(clause for clause in CLAUSES if clause not in skipped), skipped)
 
 
-def _first_run(plan: Plan, mutates: Selectors) -> tuple[Case, Outcome, dict[str, str]]:
+def _first_run(plan: Plan, mutates: Selectors, grads: bool | None, seed: int) -> tuple[Case, Outcome, dict[str, str]]:
     """With a backward pass, if the function has one."""
     __tracebackhide__ = True
     program = plan.program
     written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
     if not plan.first.outputs and not written and not plan.first.integers:
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
-    seeds = cotangents_of(plan.first.outputs)
-    why = "nothing in it has a gradient"
-    if program.checked and seeds and program.autodiff.differentiates:
-        try:
-            outcome = run(case := Case(program, seeds, written))
-            if outcome.has_gradients:
-                return case, outcome, {}
-        except Exception as error:
-            if not program.autodiff.lacks_mode(error):
-                raise
-            why = f"f is not differentiable ({described(error)})"
+    seeds, why = cotangents_of(plan.first.outputs, seed), "nothing in it has a gradient"
+    if grads is not False and program.checked and seeds and program.autodiff.differentiates:
+        outcome = attempt(run, case := Case(program, seeds, written))
+        if isinstance(outcome, Unsupported):
+            if not program.autodiff.lacks_mode(outcome.error):
+                raise outcome.error
+            why = f"f is not differentiable ({outcome})"
+        elif outcome.has_gradients:
+            return case, outcome, {}
+    if grads:
+        raise ValueError(f"grads=True, but {why}")
     case = Case(program.checking(set()), {}, written)
-    return case, run(case), {"the backward pass": why}
+    return case, run(case), {} if grads is False else {"the backward pass": why}
 
 
 def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
-from ..._core.exceptions import described
+from ..._core.exceptions import Unsupported, attempt, described, is_out_of_memory
 from ..._core.layouts import LAYOUTS, FarLayout, Layout, named_layout
 from ..._execution.keys import Kind, Results
 from ..._execution.leaves import Leaf, differing_bits
+from ..._execution.runs import backward
+from ..._judging import wording
+from ..._judging.backward import broken_form
 from .agreement import Broken, Contract
-from .trials import CLEAN, Case, run
+from .trials import CLEAN, INCOMING, Case, run
 
 _MIXTURE = ("transposed", "strided", "contiguous", "offset")
 
 
 def check_layouts(contract: Contract) -> None:
     __tracebackhide__ = True
-    case = contract.case
+    case, contract = contract.case, replace(contract, deterministic=False)  # another layout may sum in another order
     tensors = {name: leaf for name, leaf in case.tensors.items() if leaf.values.size and leaf.backend.has_layouts}
     for layout in LAYOUTS:
         # A tensor that is written cannot repeat its elements.
@@ -33,9 +37,24 @@ def check_offsets(contract: Contract) -> None:
     # A vector has no row stride to multiply, so it is spread only if there is nothing else.
     chosen = {name: leaf for name, leaf in tensors.items() if leaf.values.ndim > 1} or tensors
     layouts = {name: ("spread over 2^31 elements", FarLayout.of(leaf.values.shape)) for name, leaf in chosen.items()}
-    if not _try(contract, "offsets", layouts):
-        reasons = [why for what, why in contract.skipped.items() if what.startswith("offsets")]
+    known = len(contract.skipped)
+    try:
+        is_checked = _try(replace(contract, deterministic=False), "offsets", layouts)
+    except (RuntimeError, MemoryError) as error:  # it is this clause that needs the room, and not the function
+        if not is_out_of_memory(error):
+            raise
+        contract.skipped["offsets"] = f"the device has no room for 2^32 elements ({described(error)})"
+        return
+    if not is_checked:
+        reasons = list(contract.skipped.values())[known:]
         contract.skipped["offsets"] = reasons[0] if reasons else "no tensor has two elements"
+
+
+def check_unused_outputs(contract: Contract) -> None:
+    __tracebackhide__ = True
+    program, seeds = contract.case.program, contract.case.seeds
+    if seeds and program.omits_cotangents and (broken := broken_form(program, seeds, backward(program, seeds))):
+        raise Broken("layouts", "backward", wording.broken_form(*broken))
 
 
 def _named(tensors: Mapping[str, Leaf], wanted: Mapping[str, str]) -> dict[str, tuple[str, Layout]]:
@@ -58,13 +77,17 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
     alone = [{name: layout} for name, layout in layouts.items()] if len(layouts) > 1 else []
     fills = CLEAN if clause == "layouts" else None  # a fence would touch every page between the elements
     has_repeats = any(label == "expanded" for label, _ in layouts.values())
-    try:
-        outcome = run(_laid_out(layouts, contract.case), fills)
+    outcome, plain = attempt(run, _laid_out(layouts, contract.case), fills), contract
+    if has_repeats and not isinstance(outcome, Unsupported):
         # An expanded tensor repeats some values in place of others, so it needs plain results of its own.
-        plain = contract.on(_laid_out(layouts, contract.case, values_only=True)) if has_repeats else contract
-    except Exception as error:
+        other = attempt(contract.on, _laid_out(layouts, contract.case, values_only=True))
+        outcome, plain = (other, plain) if isinstance(other, Unsupported) else (outcome, other)
+    if isinstance(outcome, Unsupported):
+        # A caller chooses the layout of an argument, but autograd chooses that of an incoming gradient.
+        if clause == "layouts" and layouts.keys() <= set(map(INCOMING.format, contract.case.seeds)) and not alone:
+            raise Broken(clause, "backward", f"when {when}, it raises {outcome}")
         if not alone:
-            contract.skipped[f"{clause}: {when}"] = f"it is refused ({described(error)})"
+            contract.skipped[f"{clause}: {when}"] = f"it is refused ({outcome})"
         return any([_try(contract, clause, one) for one in alone])  # noqa: C419  (each must be tried)
     try:
         found = contract.require_clean(outcome, clause, f"when {when}")

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ..._backends.watching import Fills
-from ..._core.dtypes import widen
-from ..._core.exceptions import described
+from ..._core.dtypes import Array, largest_finite, widen
+from ..._core.exceptions import Unsupported, attempt
 from ..._execution.keys import Key, Results
 from ..._execution.leaves import Leaf, differing_bits
-from ..._numerics import nearby
 from .agreement import Broken, Contract
 from .trials import Case, Trial, guarded, run
 
 # NaN in the usual floats, which a maximum or a comparison can swallow; and then a huge number, which they cannot.
 _POISONS = (0xFF, 0x7B)
+_LARGER = 1.5  # far past any tolerance, and near enough to be the same problem
 
 
 def check_initialised(contract: Contract) -> None:
@@ -52,21 +52,30 @@ def check_second_call(contract: Contract) -> None:
 def check_repeat(contract: Contract) -> None:
     __tracebackhide__ = True
     if contract.case.seeds:
-        try:
-            again = _second_backward(contract.case)
-        except Exception as error:
-            contract.skipped["repeat: a second backward pass"] = f"it is refused ({described(error)})"
+        if isinstance(again := attempt(_second_backward, contract.case), Unsupported):
+            contract.skipped["repeat: a second backward pass"] = f"it is refused ({again})"
         else:
             contract.require_agreement("repeat", "in a second backward pass", again)
-    try:
-        other = contract.on(_other(contract.case))
-    except Exception as error:
-        contract.skipped["repeat: calls on other values"] = f"they are refused ({described(error)})"
+    if isinstance(other := attempt(contract.on, _smaller(contract.case)), Unsupported):
+        contract.skipped["repeat: calls on other values"] = f"they are refused ({other})"
         return
     first, second = _interleaved(contract.case)
     when = "when another forward pass comes before the backward pass"
     contract.require_agreement("repeat", when, first)
     other.require_agreement("repeat", "after a call on other values", second)
+
+
+def check_after_larger_values(contract: Contract) -> None:
+    """A running maximum in a workspace that is never reset shows only after a call that raises it."""
+    __tracebackhide__ = True
+
+    def larger(values: Array) -> Array:
+        size = largest_finite(values)  # a probability or a cosine stays one
+        return values * (1 / size if 1 / _LARGER < size <= 1 else _LARGER)
+
+    if isinstance(refusal := attempt(run, _with_values(contract.case, larger)), Unsupported):
+        contract.skipped["repeat: a call on larger values"] = f"it is refused ({refusal})"
+    contract.require_agreement("repeat", "after a call on larger values", run(contract.case).results)
 
 
 def _second_backward(case: Case) -> Results:
@@ -76,21 +85,23 @@ def _second_backward(case: Case) -> Results:
         return trial.backward()
 
 
-def _other(case: Case) -> Case:
-    values = next(nearby.shrunk([widen(x) for x in case.program.values], np.random.default_rng(0)))[1]
-    arguments = case.tensors
-    return case.changed(
-        {
-            x.name: {"values": x.dtype.store(new)}
-            for x, new in zip(case.program.inputs, values, strict=True)
-            if x.name in arguments
-        }
-    )
+def _smaller(case: Case) -> Case:
+    rng = np.random.default_rng(0)
+    return _with_values(case, lambda values: values * rng.uniform(0.5, 0.85, values.shape))
+
+
+def _with_values(case: Case, change: Callable[[Array], Array]) -> Case:
+    """For the floating arguments. What would overflow, as a mask's value may, stays as it is."""
+    changes = {}
+    for leaf in (leaf for leaf in case.program.inputs if leaf.name in case.tensors):
+        new = leaf.dtype.store(change(widen(leaf.values)))
+        changes[leaf.name] = {"values": np.where(np.isfinite(new), new, leaf.values)}
+    return case.changed(changes)
 
 
 def _interleaved(case: Case) -> tuple[Results, Results]:
     with guarded(case) as guard:
-        first, second = Trial(case, guard), Trial(_other(case), guard)
+        first, second = Trial(case, guard), Trial(_smaller(case), guard)
         _require_kept(first, first.returned, "forward")
         first.backward()
         second.backward()

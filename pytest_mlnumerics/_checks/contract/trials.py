@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ... import _backends
-from ..._backends import output_trees, owner
 from ..._backends.watching import Fills, Guard
-from ..._core.trees import render
+from ..._core.exceptions import call_user
 from ..._execution.keys import Key, Kind, Results, keyed
 from ..._execution.leaves import Leaf, differing_bits
-from ..._execution.program import Bound, Program, floating
-from ..._execution.runs import derivative
+from ..._execution.program import Bound, Program
+from ..._execution.runs import Forward
 
 INCOMING = "the incoming gradient for {}"
 CLEAN = Fills(0, 0)
@@ -66,61 +66,54 @@ class Trial:
     def __init__(self, case: Case, guard: Guard, *, twice: bool = False) -> None:
         __tracebackhide__ = True
         self._case, self._guard, self.outcome = case, guard, Outcome()
-        program = case.program
+        self._given: dict[str, Any] = {}
+        self.returned: dict[Key, Any] = {}
+        self.gradients: dict[Key, Any] = {}
+        program = replace(case.program, region=self._adopting, select=self._noting)
         for state in program.randomness:
             state.rewind()
-        arrays = program.build(program.values, None, differentiated=bool(case.seeds))
-        self._given: dict[str, Any] = {}
-        self.returned: dict[Any, Any] = {}
-        self.gradients: dict[Key, Any] = {}
-
-        def forward(checked: Sequence[Any]) -> list[Any]:
-            merged = dict(enumerate(arrays)) | dict(zip(program.checked, checked, strict=False))
-            bound = program.bind(list(merged.values()))
-            self._given = {name: x for name, x in bound.arrays().items() if program.arrays.has_layouts}
-            for name, array in self._given.items():
-                guard.adopt(array, name)
-            tree = program.invoke(bound)
-            others = {f"output{render(path)}": y for path, y in output_trees.leaves(tree) if owner(y)}
-            self.returned = others | floating(tree)
-            return [program.adopted(self.returned[name]) for name in case.seeds]
-
         if case.seeds:
-            outputs, self._pullback = program.autodiff.vjp(forward, [arrays[i] for i in program.checked], twice=twice)
-            # Under JAX the others were traced, and have no values.
-            self.returned = (self.returned if program.arrays.has_layouts else {}) | dict(
-                zip(case.seeds, outputs, strict=True)
-            )
+            self._forward = Forward(program, None, None, twice=twice)
+            self.outcome.results |= keyed(Kind.OUTPUT, self._forward.outputs)
         else:
-            forward(())
-        self.returned = {Key(Kind.OUTPUT, name): y for name, y in self.returned.items()}
-        self.outcome.results |= {key: Leaf.of(key.name, y) for key, y in self.returned.items()}
-        self.outcome.results |= keyed(
-            Kind.WRITTEN, {n: Leaf.of(n, x) for n, x in self._given.items() if n in case.mutates}
-        )
+            program.invoke(program.bind(program.build(program.values, None, differentiated=False)))
+        written = {Key(Kind.WRITTEN, name): x for name, x in self._given.items() if name in case.mutates}
+        self.outcome.results |= {key: Leaf.of(key.name, x) for key, x in (self.returned | written).items()}
         self._look("forward", self.returned, {})
 
     def backward(self) -> Results:
+        """Nothing, if an output's shape does not fit its cotangent. That shows in the outputs."""
         __tracebackhide__ = True
         case, program = self._case, self._case.program
-        if not case.seeds:
+        if not case.seeds or any(
+            y.values.shape != case.seeds[n].values.shape for n, y in self._forward.outputs.items()
+        ):
             return {}
-        seeds = {
-            INCOMING.format(name): u.array(program.arrays, u.values, None, u.layout) for name, u in case.seeds.items()
-        }
+        seeds = dict(zip(map(INCOMING.format, self._forward.outputs), self._forward.seeds(case.seeds), strict=True))
         for name, array in seeds.items():
             self._guard.adopt(array, name)
-        leaves = [program.inputs[index] for index in program.checked]
-        gradients = {
-            Key(Kind.GRADIENT, x.name): (x, g)
-            for x, g in zip(leaves, self._pullback(list(seeds.values())), strict=True)
-        }
-        found = {name: derivative(leaf, gradient) for name, (leaf, gradient) in gradients.items()}
-        self.gradients = {name: gradient for name, (_, gradient) in gradients.items() if gradient is not None}
-        self.outcome.has_gradients = bool(self.gradients)
+        with self._forward.naming(case.seeds):
+            gradients = self._forward.pull(list(seeds.values()))
+            keys = (Key(Kind.GRADIENT, program.inputs[index].name) for index in program.checked)
+            self.gradients = {key: g for key, g in zip(keys, gradients, strict=True) if g is not None}
+            found = keyed(Kind.GRADIENT, self._forward.read(gradients).gradients)
         self._look("backward", self.gradients, seeds)
         self.outcome.results |= found
+        self.outcome.has_gradients = bool(self.gradients)
         return found
+
+    def _adopting(self, program: Program, bound: Bound) -> AbstractContextManager[None]:
+        self._given = bound.arrays() if program.arrays.has_layouts else {}
+        for name, array in self._given.items():
+            self._guard.adopt(array, name)
+        return contextlib.nullcontext()
+
+    def _noting(self, tree: Any) -> Any:
+        program = self._case.program
+        tree = call_user(program.select, tree) if program.select else tree
+        if program.arrays.has_layouts or not self._case.seeds:  # JAX's are traced, and have no values
+            self.returned = {Key(Kind.OUTPUT, name): y for name, y in program.named(tree).items()}
+        return tree
 
     def _look(self, which: str, produced: Mapping[Key, Any], seeds: Mapping[str, Any]) -> None:
         outcome, case = self.outcome, self._case

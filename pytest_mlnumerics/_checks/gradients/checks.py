@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,72 +17,72 @@ from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
 from ..._core.dtypes import as_precision
 from ..._core.errors import InconclusiveCheck
-from ..._core.exceptions import described, first_supported
+from ..._core.exceptions import Unsupported, attempt, first_supported
 from ..._core.tolerances import Amount, checked_amount
-from ..._execution.checking import checking, counted
+from ..._execution.checking import checking, counted, titled
 from ..._execution.cotangents import cotangents_of
-from ..._execution.keys import Key, Kind
 from ..._execution.leaves import Selectors
 from ..._execution.plan import Plan, make_plan
 from ..._execution.prepare import Request, Way
 from ..._execution.program import named_leaves
-from ..._execution.runs import backward
-from ..._locating.origins import began_at
+from ..._execution.runs import differentiate
 from .derived import WithRule
+from .failures import CannotTell, WrongDerivative
 from .orders import MODES, GradientCheck, GradResult
-from .point import Point
-from .rules import CannotTell, Settings, WrongDerivative
+from .report import inconclusive, nan_origin, wrong
+from .rules import Settings
 
 OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0, "precision": None}
-_UNSET: Any = object()  # so that a marker's options can be the defaults
+
+
+class _Default(enum.Enum):
+    """Stands for the `gradcheck` marker's option, or else for the value in `OPTIONS`."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "default"
+
+
+_DEFAULT: Any = _Default.DEFAULT
 
 
 def check_grads(
     f: Callable[..., Any],
     args: Any,
-    order: int = _UNSET,
-    modes: Sequence[str] | None = _UNSET,
-    atol: Amount = _UNSET,
-    rtol: Amount = _UNSET,
-    eps: float | None = _UNSET,
+    order: int = _DEFAULT,
+    modes: Sequence[str] | None = _DEFAULT,
+    atol: Amount = _DEFAULT,
+    rtol: Amount = _DEFAULT,
+    eps: float | None = _DEFAULT,
     *,
-    seed: int = _UNSET,
-    precision: Any = _UNSET,
+    seed: int = _DEFAULT,
+    precision: Any = _DEFAULT,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
+    err_msg: str = "",
 ) -> GradResult:
     """Check the derivatives of a torch or JAX function against finite differences.
 
         check_grads(Swish.apply, (torch.randn(64, 64, dtype=torch.bfloat16),), order=2)
 
     It covers every floating leaf of `args` and every trainable parameter, up to `order` (default 1), in each
-    of `modes` (default: whichever of "fwd" and "rev" `f` supports). It raises `AssertionError` for a wrong
+    of `modes` (default: "rev", and "fwd" if `f` supports it). It raises `AssertionError` for a wrong
     derivative, and `InconclusiveCheck` if it cannot tell. A `gradcheck` marker's options replace the defaults.
     """
     __tracebackhide__ = True
-    given = {
-        "order": order,
-        "modes": modes,
-        "atol": atol,
-        "rtol": rtol,
-        "eps": eps,
-        "seed": seed,
-        "precision": precision,
-    }
-    options = OPTIONS | scope.current.gradcheck_defaults | {k: v for k, v in given.items() if v is not _UNSET}
-    order, modes, settings = checked_options(**options)
-    request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking("check_grads"):
+    order, modes, settings = _options(
+        order=order, modes=modes, atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision
+    )
+    request, title = Request.of(f, args, kwargs, wrt, outputs), titled("check_grads", err_msg)
+    with checking(title):
         scope.current.gradient_checks += 1
         plan = _differentiable_plan(request)
-        result = _run("check_grads", plan, GradientCheck(settings, order, modes))
+        result = _run("check_grads", title, plan, GradientCheck(settings, order, modes))
         if plan.program.has_aliases:  # gradients that are swapped between two arguments add up to the right one
-            apart = _run(
-                "check_grads, with equal arguments passed apart",
-                plan.unaliased(),
-                GradientCheck(settings, order, modes),
-            )
+            title += ", with equal arguments passed apart"
+            apart = _run("check_grads", title, plan.unaliased(), GradientCheck(settings, order, modes))
             resolution = max(result.resolution, apart.resolution)
             result = replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
         return replace(result, skipped=counted(result.skipped))
@@ -92,32 +92,45 @@ def check_jvp(
     f: Callable[..., Any],
     f_jvp: Callable[..., Any],
     args: Any,
-    atol: Amount = None,
-    rtol: Amount = None,
-    eps: float | None = None,
+    atol: Amount = _DEFAULT,
+    rtol: Amount = _DEFAULT,
+    eps: float | None = _DEFAULT,
     err_msg: str = "",
+    *,
+    seed: int = _DEFAULT,
+    precision: Any = _DEFAULT,
 ) -> GradResult:
     """Check a hand-written forward rule, `f_jvp(primals, tangents) -> (output, tangent)`."""
     __tracebackhide__ = True
-    return _check_rule("fwd", f, f_jvp, args, checked_options(1, None, atol, rtol, eps, 0)[2], err_msg)
+    settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
+    return _check_rule("fwd", f, f_jvp, args, settings, err_msg)
 
 
 def check_vjp(
     f: Callable[..., Any],
     f_vjp: Callable[..., Any],
     args: Any,
-    atol: Amount = None,
-    rtol: Amount = None,
-    eps: float | None = None,
+    atol: Amount = _DEFAULT,
+    rtol: Amount = _DEFAULT,
+    eps: float | None = _DEFAULT,
     err_msg: str = "",
+    *,
+    seed: int = _DEFAULT,
+    precision: Any = _DEFAULT,
 ) -> GradResult:
     """Check a hand-written reverse rule, `f_vjp(*primals) -> (output, pullback)`."""
     __tracebackhide__ = True
-    return _check_rule("rev", f, f_vjp, args, checked_options(1, None, atol, rtol, eps, 0)[2], err_msg)
+    settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
+    return _check_rule("rev", f, f_vjp, args, settings, err_msg)
+
+
+def _options(**given: Any) -> tuple[int, tuple[str, ...] | None, Settings]:
+    own = {name: value for name, value in given.items() if value is not _DEFAULT}
+    return checked_options(**OPTIONS | scope.current.gradcheck_defaults | own)
 
 
 def checked_options(
-    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any = None
+    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any
 ) -> tuple[int, tuple[str, ...] | None, Settings]:
     order, seed = checked_int("order", order, 1), checked_int("seed", seed, 0)
     if modes is not None:
@@ -139,20 +152,21 @@ def checked_options(
 def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err_msg: str) -> GradResult:
     __tracebackhide__ = True
     name, request = "check_vjp" if mode == "rev" else "check_jvp", Request.of(f, args)
-    title = f"{err_msg}\n{name}" if err_msg else name
+    title = titled(name, err_msg)
 
     def with_rule(way: Way) -> tuple[Plan, dict[str, Any]]:
         __tracebackhide__ = True
         plan = make_plan(request, way)
         plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
-        return plan, {name: y.values for name, y in Point(plan.program, None).answer(mode, {}).outputs.items()}
+        seeds = cotangents_of(plan.first.outputs, 0) if mode == "rev" else {}
+        return plan, {name: y.values for name, y in differentiate(plan.program, mode, seeds).outputs.items()}
 
-    with checking(name):
+    with checking(title):
         scope.current.gradient_checks += 1
         in_jax = request.framework != "torch" and _backends.installed("jax")
         way = Way(request.framework, numbers=request.framework != "torch", unaliased=True)
         plan, returned = first_supported([way, replace(way, framework="jax", convert=True)][: 1 + in_jax], with_rule)
-        result = _run(title, plan, GradientCheck(settings, 1, (mode,)))
+        result = _run(name, title, plan, GradientCheck(settings, 1, (mode,)))
         expected = {name: y.values for name, y in plan.first.outputs.items()}
         options = make_options(settings.rtol, settings.atol, check_dtype=False)
         if (comparison := compare(returned, expected, options)).mismatches:
@@ -171,16 +185,19 @@ def _differentiable_plan(request: Request) -> Plan:
     _backends.arrays("jax")  # loads it
     if not any(type(leaf) in (float, complex) for _, leaf in named_leaves(request.args, request.kwargs)):
         return _with_inputs(make_plan(request, Way("jax")))
-    try:
+
+    def with_numbers() -> Plan:
         plan = make_plan(request, Way("jax", numbers=True))
-        first_supported(MODES, lambda mode: Point(plan.program, None).answer(mode, {}))
-        return _with_inputs(plan)
-    except Exception as error:  # the Python floats may be settings, which the function cannot take as arrays
-        plan = make_plan(request, Way("jax"))
-        if not plan.program.checked:
-            raise
-        why = f"the function cannot take them as arrays ({described(error)})"
-        return _with_inputs(replace(plan, skipped=plan.skipped | {"Python floats": why}))
+        first_supported(MODES, lambda mode: differentiate(plan.program, mode, {}))
+        return plan
+
+    if not isinstance(found := attempt(with_numbers), Unsupported):
+        return _with_inputs(found)
+    plan = make_plan(request, Way("jax"))  # the Python floats may be settings, which it cannot take as arrays
+    if not plan.program.checked:
+        raise found.error
+    why = f"the function cannot take them as arrays ({found})"
+    return _with_inputs(replace(plan, skipped=plan.skipped | {"Python floats": why}))
 
 
 def _with_inputs(plan: Plan) -> Plan:
@@ -189,35 +206,19 @@ def _with_inputs(plan: Plan) -> Plan:
     return plan
 
 
-def _origin(plan: Plan) -> str | None:
-    """Where a NaN or an infinity began, if an output or a gradient has one. An output of -inf is a mask."""
-    program, outputs = plan.program, plan.first.outputs
-    for name, y in outputs.items():
-        if not (np.isfinite(y.values) | (masked := y.values == -np.inf)).all():
-            return began_at(program, Key(Kind.OUTPUT, name), {}, masked).text
-    cotangents = cotangents_of(outputs)
-    with contextlib.suppress(Exception):  # there may be no backward pass
-        for name, gradient in backward(program, cotangents).gradients.items():
-            if not np.isfinite(gradient.values).all():
-                return began_at(program, Key(Kind.GRADIENT, name), cotangents).text
-    return None
-
-
-def _run(title: str, plan: Plan, check: GradientCheck) -> GradResult:
+def _run(name: str, title: str, plan: Plan, check: GradientCheck) -> GradResult:
     __tracebackhide__ = True
-    running, name = scope.current, title.rpartition("\n")[2].partition(",")[0]
+    running = scope.current
     try:
         result = check.run(plan.program, plan.first)
-    except WrongDerivative as error:
-        origin = _origin(plan)
-        error.lines += (f"began at: {origin}",) if origin else ()
+    except WrongDerivative as failure:
+        origin = nan_origin(plan)
         if running.recording:
             running.record(name, Margin(failed=True, place={"began_at": origin} if origin else None))
-        raise AssertionError("\n  ".join([f"{title}: {error.headline}", *error.lines])) from error.__cause__
-    except CannotTell as error:
-        notes = (f"\n  Left out: {what}, as {why}." for what, why in (plan.skipped | check.skipped).items())
-        began = f"\n  began at: {origin}" if "infinite" in str(error) and (origin := _origin(plan)) else ""
-        raise InconclusiveCheck(f"{title} is inconclusive: {error}.{began}" + "".join(notes)) from None
+        raise AssertionError(wrong(title, failure, plan, check, origin)) from failure.__cause__
+    except CannotTell as doubt:
+        origin = nan_origin(plan) if doubt.is_infinite else None
+        raise InconclusiveCheck(inconclusive(title, doubt, plan.skipped | check.skipped, origin)) from None
     if running.recording:
         running.record(name, Margin(used=check.used, tolerance="its measured tolerance"))
     return replace(result, skipped=plan.skipped | check.skipped)

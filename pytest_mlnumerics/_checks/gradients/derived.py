@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +15,6 @@ from ..._core.trees import Path, render
 from ..._execution.cotangents import random_factors
 from ..._execution.leaves import Leaf
 from ..._execution.program import Place, Program, floating, named_leaves
-
-
-def _fields(program: Program) -> dict[str, Any]:
-    return {part.name: getattr(program, part.name) for part in dataclasses.fields(Program)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +35,7 @@ class Derivative(Program):
             # A backward pass must be differentiable in its incoming gradient too.
             return replace(leaf, name=name, values=values, layout=None, role=role, checked=mode == "rev", original=None)
 
-        return cls(**_fields(replace(inner, inputs=(*inner.inputs, *map(seed, seeded)))), inner=inner, mode=mode)
+        return cls(**inner.parts(inputs=(*inner.inputs, *map(seed, seeded))), inner=inner, mode=mode)
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
         inner, split, end = self.inner, len(self.inner.inputs), len(self.inputs)
@@ -61,9 +56,11 @@ class WithRule(Program):
 
     rule: Callable[..., Any] = field(kw_only=True)
 
+    omits_cotangents = False
+
     @classmethod
     def of(cls, program: Program, rule: Callable[..., Any]) -> WithRule:
-        return cls(**_fields(program), rule=rule)
+        return cls(**program.parts(), rule=rule)
 
     def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
         by_key = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from ..._execution.cotangents import random_factors
 from ..._numerics.budget import GROSS
 from ..._numerics.differences import QUICK_LADDER, Slopes, direction, typical_size
 from . import search
+from .failures import CannotTell, WrongDerivative
 from .point import Point, element_name, flat, unflat
 from .rounding import NOT_FLOAT64
-from .rules import CannotTell, Rule, Settings, Trial, WrongDerivative, dot, norm, one_hot
+from .rules import Rule, Settings, Trial, dot, norm, one_hot
 from .ties import has_entangled_ties
 
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
@@ -82,8 +83,8 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
             try:
                 resolution = min(resolution, examination.run())
             except WrongDerivative as error:
-                error.lines += ("The arguments lie on a kink; this was found at values 0.1% away from them.",)
-                raise
+                note = "The arguments lie on a kink; this was found at values 0.1% away from them."
+                raise replace(error, lines=(*error.lines, note)) from None
     if resolution <= GROSS:
         return resolution
     if not entangled and examination.is_zero():
@@ -209,9 +210,11 @@ class _Examination:
         else:
             search.confirm(rule, position, self.signs)
         if math.isinf(claimed):
-            raise CannotTell(f"the derivative is infinite at {where}; move the argument off the edge of the domain")
+            raise CannotTell(
+                f"the derivative is infinite at {where}; move the argument off the edge of the domain", True
+            )
         raise WrongDerivative(
-            rule.mode, f"the derivative with respect to {rule.leaf.name} is NaN", f"worst element: {where}"
+            rule.mode, f"the derivative with respect to {rule.leaf.name} is NaN", (f"worst element: {where}",)
         )
 
     def _read(self, name: str, along: Array) -> None:

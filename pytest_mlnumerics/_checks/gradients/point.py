@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,8 @@ from ..._core.dtypes import FLOAT64, Array, DType, coarser, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.leaves import Leaf, coarsest
 from ..._execution.program import Program
-from ..._execution.runs import Backward, backward, evaluate, forward_mode
+from ..._execution.runs import backward, differentiate, evaluate
+from ..._execution.sampling import Run
 from ..._numerics.differences import Rounding, Slopes, slopes
 from .rounding import measured_rounding, nominal_rounding
 
@@ -53,6 +55,21 @@ class Point:
         self.outputs = list(evaluate(program, precision, self._given).values())
         sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+        self.size = sum(sizes)
+
+    def with_inside(self, inside: DType) -> Point:
+        return Point(self.program, self.precision, self._given, inside)
+
+    def unbounded(self) -> Point:
+        """The same point, from which differences may leave [0, 1]."""
+        point = copy.copy(self)
+        point.is_bounded = False
+        return point
+
+    def run(self) -> Run:
+        """For samples of its outputs."""
+        return Run(self.program, self.precision, {y.name: replace(y, role="seed") for y in self.outputs})
 
     @functools.cached_property
     def values(self) -> list[Array]:
@@ -130,7 +147,7 @@ class Point:
         tangents = {
             inputs[i].name: replace(inputs[i], values=unflat(vector, inputs[i].values)) for i, vector in along.items()
         }
-        found = forward_mode(self.program, tangents, self.precision, values or self._given)[1]
+        found = differentiate(self.program, "fwd", tangents, self.precision, values or self._given).gradients
         return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in found.values()]), 0)
 
     @functools.cached_property
@@ -141,14 +158,6 @@ class Point:
         ]
         in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
         return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
-
-    def answer(self, mode: str, seeds: Mapping[str, Leaf], values: Sequence[Array] | None = None) -> Backward:
-        """A run in either mode. In forward mode its `gradients` are the outputs' tangents."""
-        __tracebackhide__ = True
-        if mode == "rev":
-            return backward(self.program, seeds, self.precision, values or self._given)
-        outputs, tangents = forward_mode(self.program, seeds, self.precision, values or self._given)
-        return Backward(outputs, tangents, set(outputs), set())
 
     def seeds(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""

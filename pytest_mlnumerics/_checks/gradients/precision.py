@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.dtypes import Array, DType, finite_size, largest_finite, widen
-from ..._core.tolerances import Tolerance, default_rtol
-from ..._execution.cotangents import random_factors
+from ..._core.dtypes import FLOAT64, Array, finite_size, largest_finite, widen
+from ..._core.tolerances import Tolerance
+from ..._execution.cotangents import cotangents_of
 from ..._execution.keys import Key, Kind, Results, keyed
-from ..._execution.leaves import Leaf, same_bits
-from ..._execution.runs import Backward, Call
+from ..._execution.leaves import Leaf
+from ..._execution.runs import Call, Derivatives, changed_outputs, differentiate
 from ..._execution.sampling import Run
 from ..._judging import wording
+from ..._judging.backward import own_standard
 from ..._judging.findings import Allowance, Expectation, Finding, Standard, not_passed, wrong
 from ..._judging.hints import explaining_precision
 from ..._judging.judge import judge
 from .derived import Derivative
+from .failures import CannotTell, WrongDerivative
 from .point import Point, element_name
-from .rules import CannotTell, Settings, WrongDerivative
+from .rules import Settings
 
 _APART = 4  # inputs, up to which forward mode takes them one by one
 
 
-def standard_of(own: Point, settings: Settings | None = None, rtol: float = 0.0) -> Standard:
-    """Every result has the tolerance of the coarsest dtype, since there is no reference to show what reaches it."""
-    dtype = own.coarsest
+def standard_of(own: Point, settings: Settings) -> Standard:
+    standard = own_standard(dtype := own.coarsest, own.inside)
 
     def allowance(leaf: Leaf) -> Allowance:
-        atol, given = settings.explicit(leaf.dtype) if settings else (None, None)
-        if atol is None and given is None:
-            return Allowance(dtype, Tolerance(rtol or default_rtol(dtype)))
-        return Allowance(dtype, Tolerance(given or 0, atol), atol is None and (given or 0) >= dtype.eps)
+        atol, rtol = settings.explicit(leaf.dtype)
+        if atol is None and rtol is None:
+            return standard.allowance(leaf)
+        return Allowance(dtype, Tolerance(rtol or 0, atol), atol is None and (rtol or 0) >= dtype.eps)
 
-    return Standard(allowance, dtype, own.inside, equal_nan=True)
+    return replace(standard, allowance=allowance)
 
 
 def within_range(ours: Results, truth: Results) -> Results:
@@ -64,7 +64,7 @@ def check_outputs(own: Point, wide: Point | None) -> None:
                 "",
                 f"{own.output_name(position)} is {own.base[position]:.9g},"
                 f" but {wide.base[position]:.9g} in {wide.precision}",
-                f"verdict: the precision is lost; something overflows or underflows in {own.coarsest}",
+                (f"verdict: the precision is lost; something overflows or underflows in {own.coarsest}",),
             )
     if np.isfinite(own.base).all():
         return
@@ -73,7 +73,7 @@ def check_outputs(own: Point, wide: Point | None) -> None:
     overflowed = np.isinf(own.base) if wide is None else np.isinf(own.base) & np.isfinite(wide.base)
     if overflowed.all() or (own.base[overflowed] > 0).any() or np.isinf(own.base).all():
         name = own.output_name(int(np.isinf(own.base).argmax()))
-        raise CannotTell(f"{name} is infinite; use arguments whose results fit in {own.coarsest}")
+        raise CannotTell(f"{name} is infinite; use arguments whose results fit in {own.coarsest}", is_infinite=True)
 
 
 def _collapsed(own: Point, wide: Point) -> Array:
@@ -94,81 +94,85 @@ def outputs_differ(own: Point, wide: Point, *, grossly: bool) -> bool:
     if grossly and not error.max() > size.max() / 2:
         return False
     ours, truth = (keyed(Kind.OUTPUT, {y.name: y for y in point.outputs}) for point in (own, wide))
-    expected = Expectation(Run(own.program, wide.precision, own.seeds(np.zeros(own.base.size))), truth)
-    return bool(not_passed(judge(within_range(ours, truth), expected, standard_of(own, rtol=own.coarsest.eps))))
+    standard = own_standard(own.coarsest, own.inside)
+    standard = replace(standard, allowance=lambda _: Allowance(own.coarsest, Tolerance(own.coarsest.eps)))
+    return bool(not_passed(judge(within_range(ours, truth), Expectation(wide.run(), truth), standard)))
 
 
-def check_primal(own: Point, first: Call, mode: str, returned: Mapping[str, Leaf]) -> None:
-    """Raise unless the outputs that a mode `returned` beside its derivative are those of the plain call."""
-    differing = {name: y for name, y in returned.items() if not same_bits(y.values, first.outputs[name].values)}
-    expected = Expectation(Run(own.program), keyed(Kind.OUTPUT, first.outputs))
-    for key, found in not_passed(judge(keyed(Kind.OUTPUT, differing), expected, standard_of(own))).items():
+def check_primal(own: Point, first: Call, mode: str, run: Derivatives) -> None:
+    """Raise unless the outputs that a mode returned beside its derivative are those of the plain call."""
+    __tracebackhide__ = True
+    differing, expected = changed_outputs(first, run), Expectation(Run(own.program), keyed(Kind.OUTPUT, first.outputs))
+    for key, found in not_passed(judge(keyed(Kind.OUTPUT, differing), expected, own_standard(own.coarsest))).items():
         where, ours, theirs, _ = worst_element(key, found)
-        raise WrongDerivative(
-            mode,
-            f"{key} changes when the function is differentiated",
-            where,
-            f"differentiated: {ours:.9g}",
-            f"called plainly: {theirs:.9g}",
-            "verdict: a custom rule, a path for gradients or the first call returns another value",
-        )
-
-
-def questions(own: Point, mode: str, rng: np.random.Generator) -> list[dict[str, Leaf]]:
-    """The cotangents or the tangents under which the precision of a mode is judged."""
-    if mode == "rev":
-        # Weights of one sign show an accumulator that stalls.
-        return [own.seeds(random_factors(rng, own.base)), own.seeds(rng.uniform(0.5, 1, own.base.size))]
-    checked = [own.program.inputs[index] for index in own.program.checked]
-    tangents = [replace(x, values=x.dtype.store(random_factors(rng, x.values)), role="seed") for x in checked]
-    groups = [[leaf] for leaf in tangents] if len(tangents) <= _APART else [tangents]
-    return [{leaf.name: leaf for leaf in group} for group in groups]
+        verdict = "verdict: a custom rule, a path for gradients or the first call returns another value"
+        lines = where, f"differentiated: {ours:.9g}", f"called plainly: {theirs:.9g}", verdict
+        raise WrongDerivative(mode, f"{key} changes when the function is differentiated", lines)
 
 
 class Exercise(NamedTuple):
-    """A mode's questions, and the answer to the first, which shows that the mode works."""
+    """The cotangents or tangents under which a mode's precision is judged, and its run with the first of them."""
 
-    questions: list[dict[str, Leaf]]
-    first: Backward
+    seeds: list[dict[str, Leaf]]
+    first: Derivatives
 
     @classmethod
-    def of(cls, point: Point, mode: str, questions: list[dict[str, Leaf]]) -> Exercise:
+    def of(cls, point: Point, mode: str, rng: np.random.Generator) -> Exercise:
         __tracebackhide__ = True
-        return cls(questions, point.answer(mode, questions[0]))
+        if mode == "rev":
+            mixed = cotangents_of({y.name: y for y in point.outputs}, rng)
+            # Weights of one sign show an accumulator that stalls.
+            seeds = [mixed, {name: replace(u, values=u.dtype.store(np.abs(u.values))) for name, u in mixed.items()}]
+        else:
+            tangents = cotangents_of({x.name: x for x in point.program.inputs if x.checked}, rng)
+            is_widened = point.coarsest is not FLOAT64  # or else there is no precision to judge
+            seeds = (
+                [{name: v} for name, v in tangents.items()] if is_widened and len(tangents) <= _APART else [tangents]
+            )
+        return cls(seeds, differentiate(point.program, mode, seeds[0]))
+
+    def at(self, wide: Point, mode: str) -> Exercise:
+        """The same in another precision, of which only the derivatives are wanted."""
+        return Exercise(
+            self.seeds, replace(differentiate(wide.program, mode, self.seeds[0], wide.precision), outputs={})
+        )
 
 
 def check_precision(
-    own: Point,
-    wide: Point,
-    mode: str,
-    exercises: tuple[Exercise, Exercise],
-    settings: Settings,
-    skipped: dict[str, str],
-) -> float:
-    """Compare with the verified wide derivative, element by element. Return the share of the budget used."""
-    used = 0.0
+    own: Point, wide: Point, mode: str, exercises: tuple[Exercise, Exercise], settings: Settings
+) -> tuple[float, str | None]:
+    """Compare with the verified wide derivative. Return the share of the budget used, and what could not be judged."""
+    __tracebackhide__ = True
+    used, doubt = 0.0, None
     kind, standard = Kind.GRADIENT if mode == "rev" else Kind.TANGENT, standard_of(own, settings)
-    for number, seeds in enumerate(exercises[0].questions):
-        runs = (
-            point.answer(mode, seeds) if number else x.first for point, x in zip((own, wide), exercises, strict=True)
+    for number, seeds in enumerate(exercises[0].seeds):
+        runs = (differentiate(own.program, mode, seeds, precision) for precision in (None, wide.precision))
+        ours, truth = (keyed(kind, run.gradients) for run in (runs if number else (x.first for x in exercises)))
+        ours, expected = (
+            within_range(ours, truth),
+            Expectation(Run(own.program, wide.precision).seeded(mode, seeds), truth),
         )
-        ours, truth = (keyed(kind, run.gradients) for run in runs)
-        run = Run(own.program, wide.precision, *((seeds, {}) if mode == "rev" else ({}, seeds)))
-        ours, expected = within_range(ours, truth), Expectation(run, truth)
         findings = judge(ours, expected, standard)
         for key, found in wrong(findings).items():
-            of = (
-                key.name
-                if mode == "rev"
-                else ", ".join(list(seeds)[:_APART]) + (", ..." if len(seeds) > _APART else "")
+            of = key.name if mode == "rev" else ", ".join(list(seeds)[:_APART]) + ", ..." * (len(seeds) > _APART)
+            where, value, true, allowed = worst_element(key, found)
+            lines = (
+                where,
+                f"in {own.coarsest}: {value:.9g}",
+                f"in {wide.precision}: {true:.9g}, which finite differences confirm",
+                f"allowed: {allowed:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}",
+                *wording.remarks(found),
+                f"verdict: the formula is right in {wide.precision}, but its precision is lost in {own.coarsest};"
+                " look for a narrow accumulator, an overflow, or code that only this dtype runs",
             )
-            raise _imprecise(
-                key, found, of, mode, own.coarsest, wide, explaining_precision(ours, findings, expected, standard)
+            headline = f"the derivative with respect to {of} is wrong in {own.coarsest}"
+            raise WrongDerivative(
+                mode, headline, lines, explained_by=explaining_precision(ours, findings, expected, standard)
             )
         for key, found in not_passed(findings).items():
-            skipped[f"the precision in {own.coarsest}"] = f"the {key} is ill-conditioned ({wording.remarks(found)[0]})"
+            doubt = f"the {key} is ill-conditioned ({wording.remarks(found)[0]})"
         used = max([used, *(found.used for found in findings.values())])
-    return used
+    return used, doubt
 
 
 def worst_element(key: Key, found: Finding) -> tuple[str, complex, complex, float]:
@@ -179,22 +183,3 @@ def worst_element(key: Key, found: Finding) -> tuple[str, complex, complex, floa
     name = element_name(Leaf(key.name, found.actual.data, found.actual.dtype.part), position)
     where = f"worst element: {name}, one of {misses.count:,} in {found.actual.data.size:,} that miss"
     return where, ours, theirs, abs(ours - theirs) / misses.worst[0].times_tolerance if misses.worst else 0.0
-
-
-def _imprecise(
-    key: Key, found: Finding, of: str, mode: str, dtype: DType, wide: Point, hint: DType | None
-) -> WrongDerivative:
-    where, ours, theirs, allowed = worst_element(key, found)
-    return WrongDerivative(
-        mode,
-        f"the derivative with respect to {of} is wrong in {dtype}",
-        where,
-        f"in {dtype}: {ours:.9g}",
-        f"in {wide.precision}: {theirs:.9g}, which finite differences confirm",
-        f"allowed: {allowed:.3g}, for a random {'cotangent' if mode == 'rev' else 'tangent'}",
-        *wording.remarks(found),
-        f"verdict: the formula is right in {wide.precision}, but its precision is lost in {dtype};"
-        " look for a narrow accumulator, an overflow, or code that only this dtype runs",
-        *wording.precision_hint(hint),
-        is_explained=hint is not None,
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, Array, DType, finite_size, largest_finite
+from ..._core.exceptions import Unsupported, attempt
 from ..._core.tolerances import Amount, amount_for
 from ..._numerics import nearby
 from ..._numerics.differences import Slopes
@@ -18,18 +18,6 @@ from ..._numerics.nearby import CANCELLED, rounding_share, saturated_rounding
 from .point import Point
 
 _PART_FLOAT32 = 2.0**-40  # noise above this is more than float64's, even where a float32 part is nearly saturated
-
-
-class WrongDerivative(Exception):
-    """Carries a finding up to where the order and the chain of modes are known."""
-
-    def __init__(self, mode: str, headline: str, *lines: str, is_explained: bool = False) -> None:
-        super().__init__(headline)
-        self.mode, self.headline, self.lines, self.is_explained = mode, headline, lines, is_explained
-
-
-class CannotTell(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -129,8 +117,8 @@ class Rule:
         """How large each element of the answer is where nothing saturates."""
         terms = np.zeros_like(self.answer(question))
         for weight, values in nearby.shrunk(self.point.values, np.random.default_rng(0)):
-            with contextlib.suppress(Exception):  # outside the function's domain
-                terms = np.maximum(terms, weight * finite_size(self._ask(question, values)))
+            if not isinstance(answer := attempt(self._ask, question, values), Unsupported):  # or outside its domain
+                terms = np.maximum(terms, weight * finite_size(answer))
         return terms
 
     def _is_dust(self, question: Array, other: Array) -> bool:

@@ -7,10 +7,11 @@ import math
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, Array
+from ..._core.dtypes import Array
 from ..._numerics.differences import Slopes, direction, ladder, rungs, typical_size
+from .failures import CannotTell, WrongDerivative
 from .point import Point, element_name, flat
-from .rules import CannotTell, Rule, Trial, WrongDerivative, dot, norm, one_hot
+from .rules import Rule, Trial, dot, norm, one_hot
 
 _GROUPS, _ROUNDS, _SUSPECTS = 32, 48, 6
 SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an element either
@@ -162,7 +163,6 @@ def wrong(rule: Rule, weights: Array, along: Array, trial: Trial, where: str, un
     dtype = point.dtype(rule.index)
     if rule.rounds_coarsely(weights, along, trial.miss):
         verdict = f"the formula fits, but not its precision: the rule rounds more coarsely than {rule.leaf.dtype}"
-        verdict += ", as TF32 does" if rule.leaf.dtype is FLOAT32 else ""
     elif point.precision is None and dtype.eps > 1e-10 and not math.isfinite(claimed):
         verdict = f"the formula is wrong, or it overflows in {dtype}"
     else:
@@ -170,11 +170,15 @@ def wrong(rule: Rule, weights: Array, along: Array, trial: Trial, where: str, un
     return WrongDerivative(
         rule.mode,
         f"the derivative with respect to {rule.leaf.name} is wrong",
-        where,
-        f"derivative of: {of}",
-        f"analytic:      {claimed:.9g}",
-        f"numeric:       {found}, to within {abs(error):.2g}, from differences in {dtype}",
-        f"verdict:       {verdict}",
+        (
+            where,
+            f"derivative of: {of}",
+            f"analytic:      {claimed:.9g}",
+            f"numeric:       {found}, to within {abs(error):.2g}, from differences in {dtype}",
+            f"verdict:       {verdict}",
+        ),
+        rule.index,
+        is_zero=claimed == 0,
     )
 
 

@@ -6,12 +6,15 @@ of them alone.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..._numerics.differences import direction, ladder
 from ..._numerics.nearby import rounding_share
+from .failures import WrongDerivative
 from .point import Point, flat
-from .rules import Settings, WrongDerivative, dot
+from .rules import Settings, dot
 
 _CLEAR = 8  # times its error, for a slope to be relied on
 
@@ -39,7 +42,7 @@ def has_entangled_ties(point: Point, index: int) -> bool:
     return False
 
 
-def check_ties_between_inputs(point: Point, indices: list[int], modes: list[str], settings: Settings) -> None:
+def check_ties_between_inputs(point: Point, indices: list[int], modes: Sequence[str], settings: Settings) -> None:
     """Each side of a tie may get any share of the gradient, but the shares must add up.
 
     When equal elements move alike the tie stays, and the function has one slope.
@@ -68,7 +71,9 @@ def check_ties_between_inputs(point: Point, indices: list[int], modes: list[str]
             raise WrongDerivative(
                 mode,
                 f"the derivatives with respect to {names} do not add up where their elements tie",
-                f"analytic: {terms.sum():.9g}",
-                f"numeric:  {numeric:.9g}, when equal elements move together",
-                "verdict:  the formula is wrong; a tie may split its gradient in any way, but not lose or double it",
+                (
+                    f"analytic: {terms.sum():.9g}",
+                    f"numeric:  {numeric:.9g}, when equal elements move together",
+                    "verdict:  the formula is wrong; a tie may split its gradient anyhow, but not lose or double it",
+                ),
             )

@@ -13,9 +13,9 @@ from ..._capabilities import machine
 from ..._capabilities.requirements import autocast_dtype, on_device
 from ..._compare.engine import options_from_keywords
 from ..._core import scope
-from ..._core.arguments import check_name, checked_number
-from ..._core.dtypes import FLOAT64, DType, as_precision
-from ..._execution.checking import checking, counted
+from ..._core.arguments import check_name, checked_flag, checked_grads, checked_int, checked_number
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, as_precision
+from ..._execution.checking import checking, counted, titled
 from ..._execution.leaves import Selectors
 from ..._execution.plan import make_plan, ways
 from ..._execution.prepare import Request, Way, prepare
@@ -40,7 +40,9 @@ def check_reference(
     factor: float = 2.0,
     precision: Any = None,
     unbiased: bool = False,
+    seed: int = 0,
     layers: Mapping[str, str | Sequence[str]] | None = None,
+    parameters: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     **closeness: Any,
 ) -> ReferenceResult:
     """Check a kernel's outputs and gradients against a plain implementation, with a measured error budget.
@@ -53,11 +55,16 @@ def check_reference(
     `closeness` takes `assert_close`'s keywords.
     """
     __tracebackhide__ = True
-    terms = _terms("check_reference", grads, closeness, unbiased, layers, factor, precision, mutates=mutates)
+    if not isinstance(layers, Mapping | None):
+        raise TypeError(f"layers must be a dict from our names to the reference's, not {type(layers).__name__}")
+    if parameters is not None and not callable(parameters):
+        raise TypeError(f"parameters must be a function from f's parameters to the reference's, not {parameters!r}")
+    terms = _terms("check_reference", grads, wrt, unbiased, seed, closeness, precision, factor)
+    terms = replace(terms, mutates=mutates, layers=layers, parameters=parameters)
     ours, theirs = (Request.of(function, args, kwargs, wrt, outputs) for function in (f, reference))
     with checking(terms.title):
         plan = make_plan(ours)
-        their_ways = _reference_ways(theirs, plan.program.framework, reference_in)
+        their_ways = _reference_ways(theirs, plan.program, reference_in)
         _check_layer_names(terms.layers or {}, plan.program, prepare(theirs, their_ways[0]) if layers else None)
         return conclude(run_comparison(plan, theirs, their_ways, terms), terms)
 
@@ -73,6 +80,7 @@ def check_devices(
     outputs: Callable[[Any], Any] | None = None,
     precision: Any = None,
     unbiased: bool = False,
+    seed: int = 0,
     **closeness: Any,
 ) -> ReferenceResult:
     """Check outputs and gradients on each available device against the CPU, with `check_reference`'s budget.
@@ -80,7 +88,7 @@ def check_devices(
     With no device to compare, the test is skipped.
     """
     __tracebackhide__ = True
-    terms = _terms("check_devices", grads, closeness, unbiased, precision=precision)
+    terms = _terms("check_devices", grads, wrt, unbiased, seed, closeness, precision)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(terms.title):
         framework = request.framework if request.framework != "numpy" else make_plan(request).program.framework
@@ -104,6 +112,7 @@ def check_autocast(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     unbiased: bool = False,
+    seed: int = 0,
     **closeness: Any,
 ) -> ReferenceResult:
     """Check a torch function under autocast against its plain run, forward and backward.
@@ -112,7 +121,8 @@ def check_autocast(
     """
     __tracebackhide__ = True
     low = autocast_dtype(dtype)
-    terms = _terms(f"check_autocast to {low}", grads, closeness, unbiased, autocast=low)
+    terms = _terms(f"check_autocast to {low}", grads, wrt, unbiased, seed, closeness)
+    terms = replace(terms, check="check_autocast", autocast=low)
     request = Request.of(f, args, kwargs, wrt, outputs)
     if request.framework != "torch":
         raise TypeError("autocast belongs to torch; pass torch tensors or a module")
@@ -127,12 +137,15 @@ def check_autocast(
         return conclude(run_comparison(plan, request, [plain], terms), terms)
 
 
-def _reference_ways(request: Request, ours: str, reference_in: str | None) -> list[Way]:
+def _reference_ways(request: Request, ours: Program, reference_in: str | None) -> list[Way]:
     if reference_in is not None:
         check_name("framework", reference_in, _backends.FRAMEWORKS)
     own = Request(request.function, ()).framework
-    theirs = reference_in or (ours if own == "numpy" else own)
-    return ways(request, Way(theirs)) if theirs == ours else [Way(theirs, convert=True, device="cpu")]
+    theirs = reference_in or (ours.framework if own == "numpy" else own)
+    if theirs != ours.framework:
+        return [Way(theirs, convert=True, device="cpu")]
+    on_the_cpu = [] if all(x.backend.has_float64(x.device) for x in ours.inputs) else [Way(theirs, device="cpu")]
+    return on_the_cpu + ways(request, Way(theirs))
 
 
 def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program | None) -> None:
@@ -144,31 +157,26 @@ def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program
 
 
 def _terms(
-    title: str,
+    check: str,
     grads: Any,
-    closeness: dict[str, Any],
+    wrt: Any,
     unbiased: Any,
-    layers: Any = None,
-    factor: Any = 2.0,
+    seed: Any,
+    closeness: dict[str, Any],
     precision: Any = None,
-    **more: Any,
+    factor: Any = 2.0,
 ) -> Terms:
-    if grads not in (None, True, False):
-        raise TypeError(f"grads must be None, True or False, not {grads!r}")
-    if not isinstance(layers, Mapping | None):
-        raise TypeError(f"layers must be a dict from our names to the reference's, not {type(layers).__name__}")
-    options, err_msg = options_from_keywords(closeness)
-    title = f"{title} ({err_msg})" if err_msg else title
-    return Terms(
-        title,
-        options,
-        grads,
-        checked_number("factor", factor),
-        bool(unbiased),
-        as_precision(precision),
-        layers=layers,
-        **more,
-    )
+    if "check_device" in closeness:
+        raise TypeError("check_device has no effect in a check, whose reference may run elsewhere; leave it out")
+    (options, err_msg), factor = options_from_keywords(closeness), checked_number("factor", factor)
+    is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
+    if is_explicit and (precision is not None or factor != 2):
+        raise ValueError(
+            "rtol, atol and ulps replace the measured budget, so factor and precision would have no effect"
+        )
+    grads, unbiased = checked_grads(grads, wrt), checked_flag("unbiased", unbiased)
+    seed = checked_int("seed", seed, 0)
+    return Terms(check, titled(check, err_msg), options, grads, factor, unbiased, as_precision(precision), seed=seed)
 
 
 def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:
@@ -177,6 +185,8 @@ def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:
     named = [devices] if isinstance(devices, str) else found.accelerators if devices is None else devices
     wanted = [device for device in map(machine.device_name, named) if device not in ("cpu", "cpu:0")]
     problems = {device: on_device(device, framework).problem(machine.current) for device in wanted}
+    if problem := on_device("cpu", framework).problem(machine.current):  # JAX_PLATFORMS may leave it out
+        scope.current.skip(on_device("cpu", framework), f"check_devices needs the CPU to compare with; {problem}")
     if all(problems.values()):
         needs = " or ".join(wanted) or "an accelerator"
         reason = f"check_devices needs {needs} to compare with the CPU; found {found.summary}"
@@ -187,6 +197,8 @@ def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:
 @contextlib.contextmanager
 def _autocast(dtype: DType | None, program: Program, _: object) -> Iterator[None]:
     with contextlib.ExitStack() as regions:
-        for device in {(leaf.device or "cpu").partition(":")[0] for leaf in program.leaves}:
+        # The function may move its arguments to an accelerator.
+        devices = [leaf.device or "cpu" for leaf in program.leaves] + _backends.state("torch").accelerators()
+        for device in {device.partition(":")[0] for device in devices}:
             regions.enter_context(_backends.runtime("torch").autocast(dtype, device))
         yield

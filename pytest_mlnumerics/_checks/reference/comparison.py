@@ -10,19 +10,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ... import _backends
 from ..._core.dtypes import FLOAT16
 from ..._core.exceptions import Unsupported, attempt, first_supported, is_unsupported
 from ..._execution.connection import require_connection
-from ..._execution.cotangents import LaidOut, in_each_layout
+from ..._execution.cotangents import Deviation, in_each_form
 from ..._execution.keys import Key, Kind, Results, change, keyed
-from ..._execution.leaves import Leaf, same_bits
+from ..._execution.leaves import Leaf
 from ..._execution.plan import Plan
 from ..._execution.prepare import Request, Way, prepare
 from ..._execution.program import Program
-from ..._execution.runs import Backward, Call, backward
+from ..._execution.runs import Call, Derivatives, changed_outputs, differentiate
+from ..._judging import wording
 from ..._judging.findings import Expectation, Findings, Standard, not_passed, wrong
 from ..._judging.judge import judge
-from ..._judging.wording import layout_crash
 from .pairing import check_dtypes_without_baseline, check_leaves, compared_writes
 from .terms import Terms
 from .truth import Reference, run_reference
@@ -51,15 +52,17 @@ class Comparison:
 def run_comparison(plan: Plan, theirs: Request, their_ways: Sequence[Way], terms: Terms) -> Comparison:
     __tracebackhide__ = True
 
-    def compared(plan: Plan, ways: Sequence[Way]) -> Comparison:
+    def compared(plan: Plan, ways: Sequence[Way], terms: Terms) -> Comparison:
         __tracebackhide__ = True
         return compare(plan, first_supported(ways, lambda way: run_reference(plan, prepare(theirs, way), terms)), terms)
 
-    comparison = compared(plan, their_ways)
-    if not (comparison.reference.true_backward and plan.program.has_aliases):
+    modes = [terms, replace(terms, mode="fwd")]
+    needs_forward_mode = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy").needs_forward_mode
+    comparison = first_supported(modes, lambda terms: compared(plan, their_ways, terms), needs_forward_mode)
+    if not (comparison.cotangents and plan.program.has_aliases):
         return comparison
     # Gradients that are swapped between two arguments add up to the right one.
-    apart = compared(plan.unaliased(), [replace(way, unaliased=True) for way in their_ways]).findings
+    apart = compared(plan.unaliased(), [replace(way, unaliased=True) for way in their_ways], terms).findings
     gradients = {key._replace(when=f"{key.when}, passed apart"): x for key, x in apart.items() if key.is_derivative}
     return replace(comparison, findings=comparison.findings | gradients)
 
@@ -71,66 +74,59 @@ def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
     base_call = reference.base_call or reference.true_call
     written, skipped = compared_writes(program, plan.first, run.program, base_call, terms.mutates)
     # A step may be far under the tolerance of what it is added to. A running statistic's may be under its rounding.
-    changed = [x.name for x in run.program.inputs if x.name in written and x.name in reference.true_call.written]
+    stepped = {x.name for x in run.program.inputs if x.name in written and x.name in reference.true_call.written}
     changed = [
-        x.name for x in program.inputs if x.name in changed and x.role != "buffer" and terms.allowance(x).is_measured
+        x.name for x in program.inputs if x.name in stepped and x.role != "buffer" and terms.allowance(x).is_measured
     ]
-    ours, truth, base = (
-        _results(side, called, written, changed)
-        for side, called in ((program, plan.first), (run.program, reference.true_call), (run.program, base_call))
-    )
+    ours = _results(program, plan.first, written, changed)
+    truth, base = (_results(run.program, called, written, changed) for called in (reference.true_call, base_call))
     if not ours and not reference.exact:
         raise ValueError(
             f"{terms.title}: the reference returns nothing to compare; return its results, even in-place ones"
         )
-    if terms.options.check_dtype and not terms.autocast and not reference.base_call:
+    checks_dtypes = terms.options.check_dtype and not terms.autocast
+    if checks_dtypes and not reference.base_call:
         check_dtypes_without_baseline(terms.title, plan.first.outputs, reference.true_call.outputs, program)
-    check_leaves(
-        terms.title, ours, base, dtypes=terms.options.check_dtype and not terms.autocast and bool(reference.base_call)
-    )
+    check_leaves(terms.title, ours, base, dtypes=checks_dtypes and reference.base_call is not None)
     check_leaves(terms.title, ours, truth, dtypes=False)
 
-    standard, notes, cotangents = terms.standard([*program.inputs, *plan.first.outputs.values()]), [], run.cotangents
-    strided: Findings = {}
+    standard, notes = terms.standard([*program.inputs, *plan.first.outputs.values()]), reference.notes
+    cotangents, in_other_forms = dict[str, Leaf](), Findings()
     if true_backward:
-        truth |= keyed(Kind.GRADIENT, true_backward.gradients)
+        kind, scales = (
+            Kind.GRADIENT if run.cotangents else Kind.TANGENT,
+            _LOSS_SCALES if terms.autocast is FLOAT16 else [1],
+        )
         with blaming(f"{terms.title}: the backward pass", program):
-            scale, plain = _with_loss_scale(program, run.cotangents, _LOSS_SCALES if terms.autocast is FLOAT16 else [1])
-        cotangents, notes = (
-            _scaled(cotangents, scale),
-            [] if plain.differentiable else [f"No output of f has a gradient. {_NO_BACKWARD}"],
-        )
-        differing = {n: y for n, y in plain.outputs.items() if not same_bits(y.values, plan.first.outputs[n].values)}
-        ours |= keyed(Kind.OUTPUT, differing, " when differentiated") | keyed(
-            Kind.GRADIENT, _scaled(plain.gradients, 1 / scale)
-        )
-        for laid_out in in_each_layout(program, cotangents, plain.gradients):
-            if not wrong(strided):
-                strided |= _judge_layout(laid_out, scale, reference, standard, terms)
+            scale, plain = _with_loss_scale(program, terms.mode, run.cotangents or run.tangents, scales)
+        truth |= keyed(kind, true_backward.gradients)
+        ours |= keyed(Kind.OUTPUT, changed_outputs(plan.first, plain), " when differentiated")
+        ours |= keyed(kind, _scaled(plain.gradients, 1 / scale))
+        notes = notes if plain.differentiable else [*notes, f"No output of f has a gradient. {_NO_BACKWARD}"]
+        cotangents = _scaled(run.cotangents, scale)
+        for deviation in in_each_form(program, cotangents, plain) if cotangents else ():
+            in_other_forms |= {} if wrong(in_other_forms) else _judge_form(deviation, scale, reference, standard, terms)
     expected = _expectation(reference, truth, base, terms)
-    findings = judge(ours, expected, standard) | strided
-    if true_backward and not not_passed(findings):
+    findings = judge(ours, expected, standard) | in_other_forms
+    if cotangents and true_backward and not not_passed(findings):
         # Without a record of connections that takes other inputs, at which only the reference may run.
-        require_connection(
-            *((program, plain) if program.autodiff.records_connections else (run.program, true_backward)), of_some=False
-        )
+        side = (program, plain) if program.autodiff.records_connections else (run.program, true_backward)
+        require_connection(*side, of_some=False)
     skipped = plan.skipped | reference.skipped | skipped
-    return Comparison(
-        findings, skipped, reference.notes + notes, program, cotangents, ours, reference, expected, standard
-    )
+    return Comparison(findings, skipped, notes, program, cotangents, ours, reference, expected, standard)
 
 
-def _judge_layout(laid_out: LaidOut, scale: float, reference: Reference, standard: Standard, terms: Terms) -> Findings:
+def _judge_form(deviation: Deviation, scale: float, reference: Reference, standard: Standard, terms: Terms) -> Findings:
     """The reference gets the cotangents in the same layout, for which it may have a kernel that rounds more."""
     __tracebackhide__ = True
-    layout, cotangents, gradients, _ = laid_out
+    form, gradients, _ = deviation
     if isinstance(gradients, Unsupported):
-        raise AssertionError(f"{terms.title}: {layout_crash(layout, gradients)}") from gradients.error
-    found = keyed(Kind.GRADIENT, _scaled(gradients, 1 / scale), f", for a strided cotangent ({layout})")
-    run = replace(reference.run, cotangents=_scaled(cotangents, 1 / scale))
-    if isinstance(truth := attempt(run.results, [key.plain for key in found]), Unsupported):
+        raise AssertionError(f"{terms.title}: {wording.broken_form(form, gradients)}") from gradients.error
+    found = keyed(Kind.GRADIENT, _scaled(gradients, 1 / scale), f", for {wording.form_name(form)}")
+    run, keys = replace(reference.run, cotangents=_scaled(form.cotangents, 1 / scale)), [key.plain for key in found]
+    if isinstance(truth := attempt(run.results, keys), Unsupported):
         run = replace(run, cotangents={name: replace(u, layout=None) for name, u in run.cotangents.items()})
-        truth = run.results([key.plain for key in found])
+        truth = run.results(keys)
     return judge(found, _expectation(replace(reference, run=run), truth, {}, terms), standard)
 
 
@@ -142,6 +138,8 @@ def blaming(what: str, differentiated: Program | None = None) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, AssertionError | unittest.SkipTest) or not is_unsupported(error):
+            raise
+        if differentiated and differentiated.autodiff.needs_forward_mode(error):
             raise
         hint = f"\n{_NO_BACKWARD}" if differentiated else ""
         if differentiated and differentiated.autodiff.lacks_mode(error):
@@ -175,12 +173,12 @@ def _expectation(reference: Reference, truth: Results, base: Results, terms: Ter
 
 
 def _with_loss_scale(
-    program: Program, cotangents: Mapping[str, Leaf], scales: Sequence[float]
-) -> tuple[float, Backward]:
+    program: Program, mode: str, seeds: Mapping[str, Leaf], scales: Sequence[float]
+) -> tuple[float, Derivatives]:
     """As GradScaler does it: start high, and back off while a gradient overflows."""
     __tracebackhide__ = True
     for scale in scales:
-        found = backward(program, _scaled(cotangents, scale))
+        found = differentiate(program, mode, _scaled(seeds, scale))
         if scale == scales[-1] or all(np.isfinite(leaf.values).all() for leaf in found.gradients.values()):
             break
     return scale, found

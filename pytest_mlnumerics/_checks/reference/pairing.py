@@ -13,7 +13,7 @@ from ..._core.dtypes import FLOAT32
 from ..._core.trees import render
 from ..._execution.keys import Results
 from ..._execution.leaves import Leaf, same_bits, selected
-from ..._execution.program import Program, is_floating, is_numeric
+from ..._execution.program import Program, is_floating, numeric
 from ..._execution.runs import Call
 from .terms import Terms
 
@@ -46,7 +46,7 @@ def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tupl
         ]
         raise ValueError(
             f"parameters are paired by name and shape, and these have no partner. In f: {only[0]}."
-            f" In the reference: {only[1]}. Name them alike, pass them in args, leave them out of wrt=,"
+            f" In the reference: {only[1]}. Name them alike, convert them with parameters=, leave them out of wrt=,"
             " or use grads=False"
         )
     inputs, differing = [], []
@@ -71,11 +71,12 @@ def check_structure(terms: Terms, ours: Any, theirs: Any) -> list[str]:
     names, options = [], replace(terms.options, margin=None)
     for path, left, right, problem in output_trees.pairs(ours, theirs, strict=False):
         name = f"output{render(path)}"
-        if problem is None and (is_floating(left), is_numeric(left)) != (is_floating(right), is_numeric(right)):
+        kinds = [None if (array := numeric(leaf)) is None else is_floating(array) for leaf in (left, right)]
+        if problem is None and kinds[0] != kinds[1]:
             problem = f"dtypes differ: {_kind(left)} and the reference's {_kind(right)}"
         if problem:
             raise AssertionError(f"{terms.title}: {name}: {problem}")
-        if not is_numeric(right):
+        if kinds[1] is None:
             names += [name] if right is not None else []
             if (comparison := compare(left, right, options)).mismatches:
                 raise AssertionError(f"{terms.title}: {name} must match: {report(comparison)}")

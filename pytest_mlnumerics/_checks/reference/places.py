@@ -45,7 +45,12 @@ def find_places(comparison: Comparison, terms: Terms) -> Places:
     doubtful = {key.name for key in not_passed(comparison.findings) if key.is_derivative}
     cleared = {id(x.original) for x in comparison.program.inputs if x.role == "parameter" and x.name not in doubtful}
     judge = functools.partial(_judge_layer, comparison, own_terms, cleared - {id(None)})
-    location = first_wrong_layer(comparison.program, comparison.reference.run.program, terms.layers or {}, judge)
+    # With parameters=, the reference's layers do not hold the weights that it ran with.
+    location = (
+        None
+        if terms.parameters
+        else first_wrong_layer(comparison.program, comparison.reference.run.program, terms.layers or {}, judge)
+    )
     lines = list(location.lines if location else [])
     record: dict[str, Any] = {}
     if location is not None:

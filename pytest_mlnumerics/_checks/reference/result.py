@@ -36,7 +36,7 @@ def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
             if found.expected.data.size:
                 apply_rule(found.actual, found.expected, found.rule, terms.options, found.extra())
         margin.failed, margin.place = bool(not_passed(findings)), places.record
-        scope.current.record(terms.title.partition(" ")[0], margin)
+        scope.current.record(terms.check, margin)
     if not_passed(findings):
         raise (AssertionError if wrong(findings) else InconclusiveCheck)(_report(comparison, terms, places))
     return ReferenceResult(

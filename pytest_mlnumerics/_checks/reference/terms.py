@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from ..._judging.findings import Allowance, Standard
 
 @dataclass(frozen=True)
 class Terms:
-    title: str
+    check: str
+    title: str  # with the caller's message
     options: Options
     grads: bool | None = None
     factor: float = 2.0
@@ -24,6 +25,9 @@ class Terms:
     mutates: Any = None
     layers: Mapping[str, Any] | None = None
     autocast: DType | None = None
+    seed: int = 0
+    parameters: Callable[..., Any] | None = None
+    mode: str = "rev"  # or "fwd", for a function that has no reverse mode
 
     def allowance(self, leaf: Leaf) -> Allowance:
         options, device = self.options, leaf.device or "cpu"

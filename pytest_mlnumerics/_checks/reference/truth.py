@@ -11,11 +11,12 @@ from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.cotangents import cotangents_of
 from ..._execution.keys import Kind, keyed
-from ..._execution.leaves import coarsest
+from ..._execution.leaves import Leaf, coarsest
 from ..._execution.plan import Plan, is_random, wider_precisions
 from ..._execution.program import Program
-from ..._execution.runs import Backward, Call, backward, call
+from ..._execution.runs import Call, Derivatives, call, differentiate
 from ..._execution.sampling import Run
+from .conversion import Converted
 from .pairing import check_leaves, check_structure, output_names, renamed, with_partners
 from .terms import Terms
 
@@ -24,7 +25,7 @@ from .terms import Terms
 class Reference:
     run: Run  # in the widest precision that works
     true_call: Call
-    true_backward: Backward | None
+    true_backward: Derivatives | None
     base_call: Call | None  # in the arguments' own dtypes, if it takes those
     exact: list[str]  # the outputs that are no dense arrays, and have been found equal
     notes: list[str]
@@ -39,6 +40,7 @@ def run_reference(plan: Plan, program: Program, terms: Terms) -> Reference:
     elif not (ours.autodiff.differentiates and program.autodiff.differentiates):
         lacking = "only torch and JAX differentiate"
     gradients = terms.grads is not False and not lacking
+    program = Converted.of(program, ours, terms.parameters) if terms.parameters else program
     program, notes = with_partners(ours, renamed(program, terms.layers or {}), gradients=gradients)
     found, why_none = _widest(plan, program, terms, gradients=gradients)
     if (lacking := lacking or why_none) and terms.grads:
@@ -64,13 +66,11 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         del called  # its graph takes much memory
         if not gradients:
             return found, ""
-        # Like the reference's outputs, and in f's dtypes, so that both sides get the same values.
-        cotangents = {
-            name: replace(found.true_call.outputs[name], values=u.values, dtype=u.dtype, role="seed")
-            for name, u in cotangents_of(plan.first.outputs).items()
-        }
-        run = attempt(backward, found.run.program, cotangents, precision)
+        cotangents = _seeds(plan, found, terms)
+        run = attempt(differentiate, found.run.program, terms.mode, cotangents, precision)
         if isinstance(run, Unsupported):
+            if program.autodiff.needs_forward_mode(run.error):
+                raise run.error
             declined[precision] = run
             # A function that needs NumPy arrays cannot take the tracers that stand for them.
             if program.autodiff.lacks_mode(run.error) or any(x.backend is not program.arrays for x in program.inputs):
@@ -78,13 +78,27 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         elif not run.differentiable:
             why_none = "no output of the reference has a gradient"
         else:
-            for name in cotangents.keys() - run.differentiable:
+            for name in cotangents.keys() & run.outputs.keys() - run.differentiable:
                 cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
-            true_call, wide = replace(found.true_call, outputs=run.outputs), replace(found.run, cotangents=cotangents)
-            return replace(found, run=wide, true_call=true_call, true_backward=run), ""
+            wide = found.run.seeded(terms.mode, cotangents)
+            return replace(
+                found, run=wide, true_call=replace(found.true_call, outputs=run.outputs), true_backward=run
+            ), ""
     if why_none:
         return _widest(plan, program, terms, gradients=False)[0], why_none
     raise next(why.error for why in reversed(declined.values()) if isinstance(why, Unsupported))
+
+
+def _seeds(plan: Plan, reference: Reference, terms: Terms) -> dict[str, Leaf]:
+    """Like the reference's outputs, or in forward mode its inputs, and in f's dtypes, so that both get the same."""
+    ours, theirs = plan.first.outputs, reference.true_call.outputs
+    if terms.mode == "fwd":
+        ours = theirs = {x.name: x for x in reference.run.program.inputs if x.checked}
+    drawn = cotangents_of(ours, terms.seed)
+    return {
+        name: replace(theirs[name], values=u.values, dtype=u.dtype, layout=None, role=u.role)
+        for name, u in drawn.items()
+    }
 
 
 def _paired(

@@ -1,22 +1,26 @@
-"""Confirms the derivatives for many inputs at once, in float64, in a number of calls that does not grow with them.
+"""Checks the formula for many inputs at once, in a number of calls that does not grow with them.
 
-It only ever accepts. An input that it cannot confirm, whether wrong, rough or too faint, is examined alone.
+A group whose slopes match is done. One that misses, or is too noisy to tell, is halved, down to single inputs, where
+`formula.py` goes on to single elements.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
 from ..._execution.cotangents import random_factors
-from ..._numerics.differences import direction, typical_size
+from ..._numerics.differences import direction, rungs, typical_size
+from .failures import CannotTell, WrongDerivative
+from .formula import check_formula
 from .point import Point, flat
-from .rules import norm
+from .rules import Settings, norm
 from .search import SCREEN_LIMIT
+from .ties import check_ties_between_inputs
 
 # Best for float64, then for float32 inside, and then for each of those near a kink.
 _STEPS = (2.0**-17, 2.0**-8, 2.0**-11, 2.0**-23)
@@ -25,35 +29,41 @@ _STRETCHES = 256  # of the outputs, whose sums give that many samples of the noi
 _SIGMAS = 4
 _SHARP, _BLUNT = 1e-6, 1e-3  # resolutions: of float64 throughout, and the worst that is accepted
 _ONE_ELEMENT = 0.05  # the error of one typical element that must show
+_FEW = 8  # small inputs, for which a closer look at each costs little, so that only a sharp match spares it
 _FAINT = 2.0**-16  # of the strongest input's effect: 128 float32 eps, so that rounding alone stays below it
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """Differences along one direction, summed over each stretch of the weighted outputs."""
-
-    slopes: Array
-    noise: float  # of their sum
-
-
-def confirm(point: Point, modes: Sequence[str], rng: np.random.Generator) -> dict[int, float]:
-    """The resolution for each input whose derivative is certainly right."""
-    check = _JointCheck(point, modes, rng)
-    confirmed: dict[int, float] = {}
-    groups = [[index for index in point.program.checked if point.values[index].size]]
-    while groups:
-        group = groups.pop()
-        found = check.confirm(group)
-        confirmed |= found
-        rest = sorted(set(group) - set(found), key=check.strength)
-        if len(rest) > 1 and not found:
-            groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
-        elif rest and found:
-            groups.append(rest)
-    return confirmed
+def check_formulas(point: Point, modes: Sequence[str], settings: Settings) -> float:
+    """Raise unless the derivative for each input is right. Return the smallest relative error that would show."""
+    try:
+        return _check_formulas(point, modes, settings)
+    except (WrongDerivative, CannotTell):
+        # At a kink on 0 or 1 a right gradient may be the slope outside, which only a CPU can safely be asked for.
+        edges = [index for index in point.probabilities if np.isin(point.values[index], (0, 1)).any()]
+        if not edges or any((point.program.inputs[index].device or "cpu") != "cpu" for index in edges):
+            raise
+    return _check_formulas(point.unbounded(), modes, settings)
 
 
-class _JointCheck:
+def _check_formulas(point: Point, modes: Sequence[str], settings: Settings) -> float:
+    checked = [index for index in point.program.checked if np.isfinite(point.values[index]).any()]
+    if not checked:
+        raise CannotTell("every argument is infinite; pass finite ones")
+    is_wide = all(point.dtype(index) is FLOAT64 for index in checked) and settings.eps is None
+    resolutions = _Groups(point, modes, settings.rng).bisect(checked) if is_wide else {}
+    alone, undecided = [index for index in checked if index not in resolutions], None
+    for index in alone:
+        try:
+            resolutions[index] = check_formula(point, index, modes, settings)
+        except CannotTell as doubt:  # a later input may still be plainly wrong
+            undecided = doubt
+    check_ties_between_inputs(point, alone, modes, settings)
+    if undecided:
+        raise undecided
+    return max(resolutions.values())
+
+
+class _Groups:
     def __init__(self, point: Point, modes: Sequence[str], rng: np.random.Generator) -> None:
         self._point, self._modes, self._rng = point, modes, rng
         base, self._steps = point.base, list(_STEPS)
@@ -64,6 +74,9 @@ class _JointCheck:
         self._weights = point.cotangent(weights / (typical_size(weights) or 1.0))
         self._masked = None if np.isfinite(base).all() else ~np.isfinite(base)
         self._starts = np.unique(np.linspace(0, base.size, _STRETCHES, endpoint=False).astype(int))
+        sizes = [point.values[index].size for index in point.program.checked]
+        is_cheap = len(sizes) <= _FEW and max(*sizes, base.size) <= SCREEN_LIMIT
+        self._bluntest = 10 * _SHARP if is_cheap else _BLUNT
         self._size = norm(self._weights * finite_size(base))
         self._gradients = point.pull(self._weights) if "rev" in modes else {}
         self._strengths = {i: self._strength(i, self._direction(i, relative=True)) for i in point.program.checked}
@@ -72,7 +85,21 @@ class _JointCheck:
         """By how much the weighted sum moves when the input moves by its own size, according to the rule."""
         return self._strengths[index]
 
-    def confirm(self, group: list[int]) -> dict[int, float]:
+    def bisect(self, inputs: list[int]) -> dict[int, float]:
+        """The resolution for each input whose derivative is certainly right."""
+        confirmed: dict[int, float] = {}
+        groups = [inputs]
+        while groups:
+            group = groups.pop()
+            confirmed |= (found := self._confirm(group))
+            rest = sorted(set(group) - set(found), key=self.strength)
+            if rest and found:
+                groups.append(rest)
+            elif len(rest) > 1:
+                groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
+        return confirmed
+
+    def _confirm(self, group: list[int]) -> dict[int, float]:
         if not group or not all(math.isfinite(self.strength(index)) for index in group):
             return {}
         for step in list(self._steps):
@@ -93,16 +120,18 @@ class _JointCheck:
         shares = {index: boosts[index] * self.strength(index) for index in group}
         worst = 0.0
         for number, along in enumerate(self._directions(boosts)):
-            reading = self._read(along, step)
-            tolerance = _SIGMAS * reading.noise
-            if not tolerance <= _BLUNT * max(*shares.values(), _FAINT * strongest * _LONGEST / step):
+            rung = next(rungs(functools.partial(self._moved, along), np.zeros(self._starts.size), [step]))
+            tolerance = _SIGMAS * (norm(rung.disagreement) + norm(rung.bend) + FLOAT64.eps * self._size / step)
+            if not tolerance <= self._bluntest * max(*shares.values(), _FAINT * strongest * _LONGEST / step):
                 return None
             # A constant in a formula need be no more exact than float32, unless the caller works in float64.
             constants = 2 * min(self._point.coarsest.eps, FLOAT32.eps)
-            miss = max(miss - constants * size for miss, size in self._misses(along, reading, is_first=not number))
+            miss = max(miss - constants * size for miss, size in self._misses(along, rung.slope, is_first=not number))
             if not miss <= tolerance:
                 return {} if tolerance <= _SHARP * target or miss > 16 * tolerance else None
             worst = max(worst, tolerance)
+            if number and worst <= _SHARP * min(shares.values()):  # luck cannot hide an error twice at that level
+                break
         found = {i: self._resolution(i, shares[i], worst, strongest, boosts[i] * step) for i in group}
         return {index: resolution for index, resolution in found.items() if resolution is not None} or None
 
@@ -113,11 +142,11 @@ class _JointCheck:
             return 0.0 if is_zero else None
         size, resolution = self._point.values[index].size, tolerance / share
         shows_one = size > SCREEN_LIMIT or resolution * math.sqrt(size) <= _ONE_ELEMENT
-        return resolution if resolution <= _BLUNT and shows_one else None
+        return resolution if resolution <= self._bluntest and shows_one else None
 
     def _directions(self, boosts: Mapping[int, float]) -> Iterator[dict[int, Array]]:
-        """One after the other, to hold one at a time. In the last, the errors of a wrong factor add up."""
-        for relative, aligned in ((True, False), (False, False), (True, True)):
+        """One after the other, to hold one at a time. In the first, the errors of a wrong factor add up."""
+        for relative, aligned in ((True, True), (False, False), (True, False)):
             along = {index: self._direction(index, relative=relative, aligned=aligned) for index in boosts}
             for index, boost in boosts.items():
                 along[index] *= boost if not aligned or self._rng.random() < 0.5 else -boost
@@ -141,26 +170,20 @@ class _JointCheck:
             outputs[self._masked] = 0
         return np.add.reduceat(outputs, self._starts)
 
-    def _read(self, along: Mapping[int, Array], step: float) -> _Reading:
-        point = self._point
-        near, middle, far = (
-            self._sums(point.moved(along, k * step) - point.moved(along, -k * step)) / (2 * k * step) for k in (1, 2, 4)
-        )
-        fine, coarse = near + (near - middle) / 3, middle + (middle - far) / 3
-        return _Reading(fine, norm(fine - coarse) + FLOAT64.eps * self._size / step)
+    def _moved(self, along: Mapping[int, Array], step: float) -> Array:
+        """The change of the weighted outputs, summed over each stretch of them."""
+        return self._sums(self._point.moved(along, step) - self._point.base)
 
-    def _misses(
-        self, along: Mapping[int, Array], reading: _Reading, *, is_first: bool
-    ) -> Iterator[tuple[float, float]]:
+    def _misses(self, along: Mapping[int, Array], numeric: Array, *, is_first: bool) -> Iterator[tuple[float, float]]:
         """For each mode, how far the rule is from the differences, and the size of what it adds up."""
         if self._gradients:
             terms = [self._gradients[index] * vector for index, vector in along.items()]
             claimed = sum(float(term.sum()) for term in terms)
-            yield abs(claimed - reading.slopes.sum()), math.hypot(*map(norm, terms)) + abs(claimed)
+            yield abs(claimed - numeric.sum()), math.hypot(*map(norm, terms)) + abs(claimed)
         # Forward mode answers for each stretch, so where there are many, one direction leaves luck no room.
-        if "fwd" in self._modes and (is_first or self._starts.size < _STRETCHES or not self._gradients):
+        if "fwd" in self._modes and (is_first or self._starts.size < _FEW or not self._gradients):
             # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
             scale = 2.0 ** math.frexp(max(float(np.abs(vector).max()) for vector in along.values()))[1]
             slopes = self._point.push({index: vector / scale for index, vector in along.items()}) * scale
             size = norm(slopes * self._weights)
-            yield norm(self._sums(slopes) - reading.slopes) if math.isfinite(size) else math.inf, size
+            yield norm(self._sums(slopes) - numeric) if math.isfinite(size) else math.inf, size

@@ -1,0 +1,38 @@
+"""What a JAX function may hold besides plain arrays: modules, their variables, and keys."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+from ..protocols import Module, State
+from . import modules
+
+
+class JaxState(State):
+    def is_module(self, value: Any) -> bool:
+        return modules.kind_of(value) is not None
+
+    def module(self, value: Any) -> Module | None:
+        return kind(value) if (kind := modules.kind_of(value)) else None
+
+    def is_statistics(self, value: Any) -> bool:
+        return modules.is_state(value)
+
+    def is_variable(self, value: Any) -> bool:
+        return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(value, nnx.Variable)
+
+    def is_generator(self, value: Any) -> bool:
+        if not isinstance(value, jax.Array):
+            return False
+        is_raw_key = value.dtype.name == "uint32" and value.shape == (2,)
+        return is_raw_key or jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+    def during_check(self) -> AbstractContextManager[Any]:
+        return jax.transfer_guard("allow")  # a check builds its arrays from the host, and reads results there
+
+
+STATE = JaxState()

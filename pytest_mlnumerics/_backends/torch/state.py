@@ -1,0 +1,54 @@
+"""What a torch function may hold or change besides its arguments: modules, generators and compiled code."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ..protocols import Module, Randomness, State
+from .compiling import staying_compiled
+from .modules import TorchModule
+from .sparse import SparseTensor
+
+
+class TorchState(State):
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value.__self__ if inspect.ismethod(value) else value, torch.nn.Module)
+
+    def module(self, value: Any) -> Module | None:
+        if isinstance(value, torch.Tensor):
+            return SparseTensor(value) if "sparse" in str(value.layout) else None
+        return TorchModule(value) if self.is_module(value) else None
+
+    def generator_copy(self, value: Any) -> Any:
+        return value.clone_state() if isinstance(value, torch.Generator) else None
+
+    def accelerators(self) -> list[str]:
+        started = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
+        found = [f"{kind}:{index}" for kind in started for index in range(getattr(torch, kind).device_count())]
+        return found + ["mps"] * torch.backends.mps.is_available()
+
+    def randomness(self) -> Randomness:
+        modules = {device: torch.get_device_module(device) for device in self.accelerators()}
+
+        def read() -> list[torch.Tensor]:
+            return [torch.get_rng_state(), *(module.get_rng_state(device) for device, module in modules.items())]
+
+        states = read()
+
+        def rewind() -> None:
+            torch.set_rng_state(states[0])
+            for (device, module), state in zip(modules.items(), states[1:], strict=True):
+                module.set_rng_state(state, device)
+
+        return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
+
+    def during_check(self) -> AbstractContextManager[Any] | None:
+        return staying_compiled() if "torch._dynamo" in sys.modules else None
+
+
+STATE = TorchState()
