@@ -243,6 +243,10 @@ class State:
         """Whether `value` is a random generator, or a key."""
         return self.generator_copy(value) is not None
 
+    def draws(self, function: Flat, arrays: Sequence[Any]) -> bool:
+        """Whether `function` draws from a key that it makes or holds by itself."""
+        return False
+
     def accelerators(self) -> list[str]:
         """Those that have been started, each of which has a global generator. A function may move its data there."""
         return []

@@ -18,6 +18,7 @@ from .protocols import Flat
 _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must be able to flip whatever that can
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
+_OPERAND_SHARE = 0.5  # of that noise. The result gets all of it, and the operands only show what cancels
 _LUCKY = 32  # elements, which may all be exact by luck in one sample and not in the next
 _FIRST_LOOK = 1024  # elements, which nearly always show that an array is not in some dtype
 _SHORTEST_TABLE = 1 << 16  # of random numbers, so that two small operations rarely get the same ones
@@ -120,7 +121,9 @@ class Rounder:
         near: Sequence[Any] | None = None
         accumulator = None if exactness is Exactness.OPAQUE else FLOAT64 if target.part is FLOAT64 else FLOAT32
         if exactness is Exactness.CANCELS or not operation.is_pointwise:
-            near = self._near(operation, target if target is not own else FLOAT64, accumulator)
+            # Exact zeros hide the rounding of every step before, where another method has a residue.
+            share = 1.0 if exactness is Exactness.CANCELS else _OPERAND_SHARE
+            near = self._near(operation, target if target is not own else FLOAT64, accumulator, share)
         elif own.eps > FLOAT32.eps:  # its result before it was rounded
             near = self._near(operation, None, accumulator)
         for index in floats:
@@ -159,10 +162,12 @@ class Rounder:
             return Exactness.CANCELS
         return Exactness.EXACT if all(self._holds(y, grid) for y in floats) else Exactness.INEXACT
 
-    def _near(self, operation: Operation, narrow: DType | None, accumulator: DType | None) -> Sequence[Any] | None:
+    def _near(
+        self, operation: Operation, narrow: DType | None, accumulator: DType | None, share: float = 1.0
+    ) -> Sequence[Any] | None:
         """The results in `accumulator`, for operands that are rounded to `narrow` if that does not hold them.
 
-        The others get an accumulator's noise, which shows where terms cancel inside the operation.
+        The others get `share` of an accumulator's noise, which shows where terms cancel inside the operation.
         """
         operands = []
         for x in operation.operands:
@@ -170,7 +175,9 @@ class Rounder:
             held = own.with_parts(accumulator or own.part)
             if narrow is not None:
                 is_narrowed = narrow.eps > own.eps and not self._holds(x, narrow, 4 * _FLOAT32_NOISE)
-                noise = noise_of(narrow) if is_narrowed else noise_of(coarser(own, narrow).in_precision(FLOAT32)) / 2
+                noise = (
+                    noise_of(narrow) if is_narrowed else noise_of(coarser(own, narrow).in_precision(FLOAT32)) * share
+                )
                 x = self.moved(self.cast(x, held.in_precision(FLOAT32)), noise)
             operands.append(self.cast(x, held))
         found = attempt(operation.rerun, operands, accumulator)

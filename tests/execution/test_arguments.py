@@ -142,3 +142,15 @@ def test_a_keyword_that_an_explicit_tolerance_overrules_is_an_error():
 def test_a_nan_is_traced_under_a_key_with_a_space():
     with pytest.raises(AssertionError, match="began at"):
         check_reference(lambda x: {"my loss": x.log()}, lambda x: {"my loss": x.abs().log()}, -torch.ones(3))
+
+
+def test_a_mask_that_x64_draws_differently_is_no_false_alarm():
+    def dropout(x, factor=1):
+        kept = jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
+        return jnp.where(kept, jnp.sin(x + (factor - 1) * (x - jax.lax.stop_gradient(x))), 0)
+
+    x = jnp.linspace(0.1, 1, 64)
+    assert check_grads(dropout, x) and check_reference(dropout, dropout, x)
+    for check in (check_grads, lambda f, x: check_reference(f, dropout, x)):
+        with pytest.raises(AssertionError, match="wrong"):
+            check(lambda x: dropout(x, 1.1), x)

@@ -120,3 +120,30 @@ def test_a_slow_example_trips_only_a_deadline_that_was_asked_for(run):
     result = run(HEAD + textwrap.dedent(tests))
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.fnmatch_lines(["FAILED *test_not_ours*Deadl*", "FAILED *test_asked_for*Deadl*"])
+
+
+def test_the_markers_options_reach_hand_written_rules(run):
+    tests = """
+        from pytest_mlnumerics import check_jvp, check_vjp
+
+        def vjp(x):
+            return x.sin(), lambda g: (1.01 * g * x.cos(),)
+
+        def jvp(primals, tangents):
+            return primals[0].sin(), 1.01 * tangents[0] * primals[0].cos()
+
+        both = pytest.mark.parametrize(("check", "rule"), [(check_vjp, vjp), (check_jvp, jvp)])
+
+        @both
+        @pytest.mark.gradcheck(rtol=0.05)
+        def test_loose(check, rule):
+            check(torch.sin, rule, (torch.rand(4),))
+
+        @both
+        @pytest.mark.gradcheck
+        def test_plain(check, rule):
+            check(torch.sin, rule, (torch.rand(4),))
+    """
+    result = run(HEAD + textwrap.dedent(tests))
+    result.assert_outcomes(passed=2, failed=2)
+    result.stdout.no_fnmatch_line("FAILED *test_loose*")

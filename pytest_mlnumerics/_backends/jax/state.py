@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
-from ..protocols import Module, State
+from ..._core.exceptions import Unsupported, attempt, call_user
+from ..protocols import Flat, Module, State
 from . import modules
 
 
@@ -30,6 +32,10 @@ class JaxState(State):
             return False
         is_raw_key = value.dtype.name == "uint32" and value.shape == (2,)
         return is_raw_key or jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+    def draws(self, function: Flat, arrays: Sequence[Any]) -> bool:
+        traced = attempt(call_user, jax.make_jaxpr(function), arrays)
+        return not isinstance(traced, Unsupported) and "random_bits" in str(traced)
 
     def during_check(self) -> AbstractContextManager[Any]:
         return jax.transfer_guard("allow")  # a check builds its arrays from the host, and reads results there

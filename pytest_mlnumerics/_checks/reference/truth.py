@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ... import _backends
 from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.cotangents import cotangents_of
@@ -19,6 +21,8 @@ from ..._execution.sampling import Run
 from .conversion import Converted
 from .pairing import check_leaves, check_structure, output_names, renamed, with_partners
 from .terms import Terms
+
+_OTHER_DRAWS = "its random draws depend on the dtype"
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,8 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         # The differentiated run gives the floating outputs too, so a call is needed only for anything else.
         is_enough = gradients and isinstance(own, Call) and not (own.written or own.integers or is_random(program, own))
         called = own if is_enough or precision is None else attempt(call, program, precision)
-        if isinstance(called, Unsupported) or _draws_differ(program, own, called):
-            declined[precision] = called if isinstance(called, Unsupported) else "its random draws depend on the dtype"
+        if isinstance(called, Unsupported) or _draws_differ(program, own, called.outputs):
+            declined[precision] = called if isinstance(called, Unsupported) else _OTHER_DRAWS
             continue
         found = _paired(plan, Run(program, precision), called, own, declined.get(FLOAT64), terms)
         del called  # its graph takes much memory
@@ -75,6 +79,8 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
             # A function that needs NumPy arrays cannot take the tracers that stand for them.
             if program.autodiff.lacks_mode(run.error) or any(x.backend is not program.arrays for x in program.inputs):
                 why_none = f"the reference is not differentiable ({run})"
+        elif precision and _draws_differ(program, own, run.outputs):
+            declined[precision] = _OTHER_DRAWS
         elif not run.differentiable:
             why_none = "no output of the reference has a gradient"
         else:
@@ -126,12 +132,18 @@ def _paired(
     return Reference(run, named(called), None, base_call, exact, [], skipped)
 
 
-def _draws_differ(program: Program, own: Call | Unsupported, wide: Call) -> bool:
+def _draws_differ(program: Program, own: Call | Unsupported, wide: Mapping[str, Leaf]) -> bool:
     """Another dropout mask changes some elements by their own size. Rounding leaves at least half of their digits."""
-    if isinstance(own, Unsupported) or own is wide or not is_random(program, own):
+    if isinstance(own, Unsupported) or own.outputs is wide:
+        return False
+    if not (is_known := is_random(program, own)) and program.framework != "jax":
         return False
     share = math.sqrt(coarsest([*program.inputs, *own.outputs.values()]).eps)
-    return any(
-        finite_size(widen(own.outputs[name].values) - widen(y.values)).max(initial=0) > share * largest_finite(y.values)
-        for name, y in wide.outputs.items()
-    )
+    if not any(
+        finite_size(widen(x.values) - widen(y.values)).max(initial=0) > share * largest_finite(y.values)
+        for x, y in zip(own.outputs.values(), wide.values(), strict=False)
+    ):
+        return False
+    with program.running():
+        arrays = program.build(program.values, None)
+        return is_known or _backends.state("jax").draws(lambda given: list(program.outputs(given).values()), arrays)
