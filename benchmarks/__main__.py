@@ -7,6 +7,7 @@ from pathlib import Path
 NAMES = (
     "speed",
     "closeness_verdicts",
+    "real_assertions",
     "bug_hunt",
     "rounding_verdicts",
     "drawn_inputs",

@@ -154,3 +154,17 @@ def _jax_on_the_cpu(request):
     wants_gpu = request.node.get_closest_marker("requires_cuda")
     with contextlib.nullcontext() if wants_gpu else jax.default_device(_backends.runtime("jax").device_object("cpu")):
         yield
+
+
+@pytest.fixture
+def check_golden():
+    """As the `assert_golden` fixture does it in a test that passes. It returns whether it wrote the file."""
+    from pytest_mlnumerics._compare import golden
+    from pytest_mlnumerics._core.files import write_whole
+
+    def check(tree, file, closeness, *, update):
+        if content := golden.check_golden(tree, file, closeness, update=update):
+            write_whole(file, content)
+        return bool(content)
+
+    return check

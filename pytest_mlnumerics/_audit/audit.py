@@ -13,7 +13,7 @@ import numpy as np
 
 from .._backends import NUMPY, owner, trees
 from .._backends.protocols import View
-from .._compare.elements import Rule, compared_blocks
+from .._compare.elements import Rule
 from .._compare.margin import Margin
 from .._core.dtypes import Array, coarser
 from .._core.tolerances import Layer, Tolerance, resolve
@@ -33,9 +33,10 @@ def measure(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: A
                     rule = (_Larger if name == "pytest.approx" else Rule)(
                         dtype, tolerance, tolerance.atol or 0.0, None, bool(equal_nan)
                     )
-                    margin.add(compared_blocks(actual, expected, rule), rule, expected.shape, not margin.failed)
+                    margin.add(actual, expected, rule, not margin.failed)
             # A NaN that is written out is what the test is about. Only a computed one hides a comparison.
-            margin.elements += not margin.elements and len(args) > 1 and _holds_literal_nan(args[1])
+            if margin.has_only_nan and len(args) > 1 and _holds_literal_nan(args[1]):
+                margin.has_only_nan, margin.elements = False, margin.elements + 1
     except Exception:
         return None
     return margin

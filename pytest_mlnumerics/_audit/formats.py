@@ -6,7 +6,7 @@ import html
 import json
 import math
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,16 @@ def as_lines(sites: Iterable[Site], root: Path, *, whole: bool) -> list[str]:
     return lines + [f"  {_where(row)} {_describe(row)}" for row in nearest[: None if whole else _NEAREST]]
 
 
-def as_json(sites: Iterable[Site], root: Path) -> str:
-    return json.dumps({"version": VERSION, "sites": _rows(sites, root)}, indent=1, allow_nan=False) + "\n"
+def as_json(sites: Iterable[Site], root: Path, incomplete: Sequence[str] = ()) -> str:
+    content = {"version": VERSION, "sites": _rows(sites, root), "incomplete": list(incomplete)}
+    return json.dumps(content, indent=1, allow_nan=False) + "\n"
 
 
-def as_html(sites: Iterable[Site], root: Path) -> str:
+def as_html(sites: Iterable[Site], root: Path, incomplete: Sequence[str] = ()) -> str:
     rows = _rows(sites, root)
     page = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     text = page.substitute(
-        totals=_totals(rows),
+        totals=html.escape(". It is incomplete: ".join([_totals(rows), *incomplete])),
         legend="".join(f'<li><b class="{name}">{name}</b> {text}</li>' for name, text in _MEANINGS.items()),
         histogram=_histogram(rows),
         rows="\n".join(map(_table_row, rows)),
@@ -68,7 +69,7 @@ def as_html(sites: Iterable[Site], root: Path) -> str:
 def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
     rows = []
     for site in sorted(sites, key=lambda site: (site.rank, site.file, site.line)):
-        suggestion = None if site.finding == "sound" else site.suggestion()
+        suggestion = None if site.finding == "sound" or site.flaw else site.suggestion()
         rows.append(
             {
                 "file": _relative(site.file, root),
@@ -82,6 +83,7 @@ def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
                 "used": site.used if math.isfinite(site.used) else None,
                 "tolerance": site.tolerance,
                 "suggestion": suggestion and dict(zip(("rtol", "atol"), suggestion, strict=True)),
+                "flaw": site.flaw,
                 "heat": site.heat if site.failed else None,
                 "place": site.place if site.failed else None,
             }
@@ -119,6 +121,8 @@ def _describe(row: dict[str, Any], finding: str | None = None) -> str:
 
 
 def _advice(row: dict[str, Any]) -> str:
+    if row["flaw"]:
+        return str(row["flaw"])
     if row["suggestion"]:
         return "try rtol={rtol:g}, atol={atol:g}".format(**row["suggestion"])
     if row["finding"] in ("sound", "failed"):

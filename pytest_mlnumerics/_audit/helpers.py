@@ -15,13 +15,15 @@ import numpy as np
 
 from .. import _backends
 from .._backends import owner, trees
-from .._compare.elements import Rule, compared_blocks
+from .._compare.elements import Rule
 from .._compare.margin import Margin
+from .._compare.scale import largest_magnitude
 from .._core.dtypes import coarser
 from .._core.findings import LOOSE_ERROR
 from .._core.tolerances import Tolerance
 
 _EXPECTED = re.compile("ref|exp|desired|want|target|gold|base|tru", re.IGNORECASE)
+_MOST_PROBED = 8  # leaves of a tree, each of which takes two calls. The smallest are the likeliest to hide
 
 
 def measure_helper(
@@ -43,27 +45,29 @@ def _measure(helper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     names = dict(enumerate(inspect.signature(helper).parameters))
     # The result under test comes first, unless its parameter's name says that this is the reference.
     actual, expected = sorted(holders, key=lambda key: bool(_EXPECTED.match(str(names.get(key, key)))))
-    margin = Margin(arrays=1)
-    for left, right in zip(_leaves(given[actual]), _leaves(given[expected]), strict=True):
+    margin, sizes = Margin(arrays=1), {}
+    for number, (left, right) in enumerate(zip(_leaves(given[actual]), _leaves(given[expected]), strict=True)):
         if _is_floating(left) and (backend := owner(left)) and (other := owner(right)):
             views = backend.view(left), other.view(right)
             if views[0].shape != views[1].shape:
                 return None
             if 0 not in views[1].shape:
                 rule = Rule(coarser(views[0].dtype, views[1].dtype), Tolerance(0.0, 0.0), 0.0, None, True)
-                margin.add(compared_blocks(*views, rule), rule, views[1].shape, True)
+                margin.add(*views, rule, True)
+                sizes[number] = largest_magnitude(views[1]) if views[1].dtype.inexact else 1.0
 
-    def passes(factor: float) -> bool:
+    def passes(number: int, factor: float) -> bool:
         # Every array is a copy, since the helper may write to them.
         changed = {
-            key: _scaled(value, factor if key == actual else 1) if key in holders else value
+            key: _scaled(value, {number: factor} if key == actual else {}) if key in holders else value
             for key, value in given.items()
         }
         return _passes(helper, [changed[i] for i in range(len(args))], {key: changed[key] for key in kwargs}, result)
 
+    smallest = sorted(filter(sizes.get, sizes), key=sizes.__getitem__)[:_MOST_PROBED]
     margin.used, margin.tolerance = 0.0, ""
-    margin.zeros_pass = passes(0)
-    margin.loose_error_passes = margin.zeros_pass or passes(1 + LOOSE_ERROR)
+    margin.zeros_pass = any(passes(number, 0) for number in smallest)
+    margin.loose_error_passes = margin.zeros_pass or any(passes(number, 1 + LOOSE_ERROR) for number in smallest)
     return margin
 
 
@@ -103,5 +107,7 @@ def _is_floating(leaf: Any) -> bool:
     return dtype is not None and dtype.inexact
 
 
-def _scaled(value: Any, factor: float) -> Any:
-    return trees.map(lambda _, leaf: leaf * factor if _is_floating(leaf) else leaf, value)
+def _scaled(value: Any, factors: dict[int, float]) -> Any:
+    """`factors` are by a leaf's place among `_leaves`."""
+    by_id = {id(leaf): factors[number] for number, leaf in enumerate(_leaves(value)) if number in factors}
+    return trees.map(lambda _, leaf: leaf * by_id.get(id(leaf), 1) if _is_floating(leaf) else leaf, value)

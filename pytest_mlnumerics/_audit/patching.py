@@ -6,17 +6,17 @@ import contextlib
 import fnmatch
 import functools
 import inspect
-import linecache
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
+from .._core.frames import is_installed
 from .._core.private import convenience
+from .source import is_asserted
 from .watchers import ApproxWatcher, HelperWatcher, Watcher
 
 _TARGETS = {
@@ -35,7 +35,7 @@ class Patches:
     """Also an import hook, which patches a library the moment that the suite imports it."""
 
     def __init__(self, record: Callable[[str, Any, FrameType], None], test_files: Sequence[str]) -> None:
-        self.record, self.active = record, False
+        self.record, self.active, self.unmeasured = record, False, 0
         self.inside = threading.local()
         self._test_files = ["conftest.py", *(os.path.basename(pattern) for pattern in test_files)]
         self._watchers: list[Watcher] = []
@@ -115,10 +115,9 @@ class Patches:
         """In a test file every call counts. In the project's other files, only one that is asserted."""
         if any(fnmatch.fnmatch(os.path.basename(file), pattern) for pattern in self._test_files):
             return True
-        installed = "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-        if installed and not any("test" in part for part in file.split(os.sep)[-4:]):
+        if is_installed(file) and not any("test" in part for part in file.split(os.sep)[-4:]):
             return False
-        return asserts or "assert" in linecache.getline(file, line)
+        return asserts or is_asserted(file, line)
 
 
 def _rebind(replacements: dict[int, Any], skip: Sequence[str] = ()) -> None:

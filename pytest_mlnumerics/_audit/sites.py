@@ -30,10 +30,11 @@ class Site:
     tight: int
     used: float
     eps: float
-    magnitude: float  # the least, over the calls, of the largest expected value
+    magnitude: float  # the least, over the calls' arrays, of the largest expected value
     needed_atols: list[float]
     via: tuple[str, int] | None = None  # the wrapper's own line, if the call came through one
     place: dict[str, Any] | None = None  # where a failure began
+    flaw: str | None = None  # what no tolerance would mend
 
     @classmethod
     def of(cls, file: str, line: int, check: str, test: str, margin: Margin, via: tuple[str, int] | None) -> Site:
@@ -48,14 +49,15 @@ class Site:
             calls=1,
             failed=int(margin.failed),
             vacuous=int(passed and margin.vacuous),
-            loose=int(passed and margin.loose and not margin.vacuous),
-            tight=int(passed and margin.used > TIGHT_SHARE),
+            loose=int(passed and margin.loose_error_passes and not margin.vacuous),
+            tight=int(passed and not margin.flaw and margin.used > TIGHT_SHARE),
             used=float(margin.used),
             eps=margin.eps,
-            magnitude=margin.largest or math.inf,
+            magnitude=margin.magnitude,
             needed_atols=margin.needed_atols.tolist(),
             via=via,
             place=margin.place,
+            flaw=margin.flaw,
         )
 
     @property
@@ -74,7 +76,7 @@ class Site:
         for name in ("calls", *FINDINGS):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.used, self.eps = max(self.used, other.used), max(self.eps, other.eps)
-        self.magnitude = min(self.magnitude, other.magnitude)
+        self.magnitude, self.flaw = min(self.magnitude, other.magnitude), self.flaw or other.flaw
         self.needed_atols = list(map(max, self.needed_atols, other.needed_atols))
 
     def suggestion(self) -> tuple[float, float] | None:

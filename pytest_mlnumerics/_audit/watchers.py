@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from .._core.private import convenience
+from .source import has_all, is_dropped
 
 _CALL = (lambda call, args, kwargs, __tracebackhide__: call(*args, **kwargs)).__code__
-_CLOSING_LINES = 4  # of a call that is written over several, in which its `.all()` may stand
 
 
 class Audit(Protocol):
@@ -20,6 +19,7 @@ class Audit(Protocol):
     inside: Any  # a thread-local namespace, which is not empty during a watched call
     record: Callable[[str, Any, FrameType], None]
     is_test_code: Any
+    unmeasured: int  # calls
 
 
 class Watcher:
@@ -52,7 +52,7 @@ class Watcher:
 
     def _counts(self, file: str, line: int) -> bool:
         """Whether a call from there is an assertion. An `isclose` is one only with an `all`."""
-        if self.name.endswith("isclose") and not _has_all(file, line):
+        if self.name.endswith("isclose") and not has_all(file, line):
             return False
         return bool(self.audit.is_test_code(file, line, "assert" in self.name))
 
@@ -63,8 +63,14 @@ class Watcher:
     def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: Any, frame: FrameType) -> None:
         from .audit import measure
 
-        if (margin := measure(self.name, args, kwargs, outcome)) is not None:
-            self.audit.record(self.name, margin, frame)
+        if (margin := measure(self.name, args, kwargs, outcome)) is None:
+            self.audit.unmeasured += 1
+            return
+        where = frame.f_code.co_filename, frame.f_lineno
+        if "assert" not in self.name and is_dropped(*where, self.name.rpartition(".")[2]):
+            margin.flaw = f"its result{' is false, and' * margin.failed} is dropped; add `assert`"
+            margin.failed, margin.heat = False, None
+        self.audit.record(self.name, margin, frame)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)
@@ -124,13 +130,6 @@ class HelperWatcher(Watcher):
         from .._compare.margin import Margin
 
         self.audit.record(self.name, Margin(failed=True), frame)
-
-
-@functools.cache
-def _has_all(file: str, line: int) -> bool:
-    before, own, *after = (linecache.getline(file, line + k).strip() for k in range(-1, _CLOSING_LINES))
-    closing = [text for text in after if text.startswith(")")] if own.count("(") > own.count(")") else []
-    return before.endswith("all(") or any("all(" in text for text in (own, *closing))
 
 
 @functools.cache

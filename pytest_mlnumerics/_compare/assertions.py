@@ -12,8 +12,9 @@ from .._core.errors import StructureMismatch, UncheckedResultWarning
 from .._core.tolerances import Amount, Tolerance
 from .._core.trees import ITEM, Path
 from .._core.under_hypothesis import relax_deadline
-from .engine import Comparison, Options, compare, make_options
+from .engine import Comparison, compare
 from .ignoring import Ignored
+from .options import Options, make_options
 from .report import headline, report
 
 
@@ -27,7 +28,7 @@ def assert_close(
     outliers: float = 0,
     preset: str | None = None,
     equal_nan: bool = False,
-    check_dtype: bool = True,
+    check_dtype: bool | None = None,
     check_device: bool = False,
     ignore: Sequence[str] | None = None,
     err_msg: str = "",
@@ -51,17 +52,23 @@ def assert_close(
 class Closeness:
     """The result of `allclose`: true or false, and `str()` gives the report."""
 
-    __slots__ = ("_report", "_summary", "_unchecked_at")
+    __slots__ = ("_report", "_scope", "_summary", "_unchecked_at")
 
     def __init__(self, comparison: Comparison, err_msg: str) -> None:
-        frame = scope.caller()
-        self._unchecked_at: tuple[str, int] | None = frame.f_code.co_filename, frame.f_lineno
+        frame, self._scope = scope.caller(), scope.current
+        self._unchecked_at: scope.Line | None = scope.Line(frame.f_code.co_filename, frame.f_lineno)
         # Written now, since the arrays may have changed by the time that someone reads it.
         self._report = report(comparison, err_msg) if comparison.mismatches else ""
         self._summary = headline(comparison.mismatches[0]) if comparison.mismatches else "all close"
+        if self._report and self._scope.is_test:
+            self._scope.unread_rejections[self._unchecked_at] = self._report
+
+    def _looked_at(self) -> None:
+        self._scope.unread_rejections.pop(self._unchecked_at, None)
+        self._unchecked_at = None
 
     def __bool__(self) -> bool:
-        self._unchecked_at = None
+        self._looked_at()
         if self._report:
             frame = scope.caller()
             scope.current.last_rejection = ((frame.f_code.co_filename, frame.f_lineno), repr(self), self._report)
@@ -71,17 +78,17 @@ class Closeness:
         return bool(self) == (bool(other) if isinstance(other, Closeness) else other)
 
     def __str__(self) -> str:
-        self._unchecked_at = None
+        self._looked_at()
         return self._report or self._summary
 
     def __repr__(self) -> str:
-        self._unchecked_at = None
+        self._looked_at()
         return f"<allclose: {self._summary[:150]}>"
 
     def __del__(self) -> None:
-        if where := getattr(self, "_unchecked_at", None):
-            message = f"the result of allclose at {where[0]}:{where[1]} was never used; is `assert` missing?"
-            warnings.warn_explicit(message, UncheckedResultWarning, *where)
+        if (line := getattr(self, "_unchecked_at", None)) and not (self._report and self._scope.is_test):
+            message = f"the result of allclose at {line} was never used; is `assert` missing?"
+            warnings.warn_explicit(message, UncheckedResultWarning, line.file, line.number)
 
 
 def allclose(
@@ -94,7 +101,7 @@ def allclose(
     outliers: float = 0,
     preset: str | None = None,
     equal_nan: bool = False,
-    check_dtype: bool = False,
+    check_dtype: bool | None = None,
     check_device: bool = False,
     ignore: Sequence[str] | None = None,
     err_msg: str = "",
@@ -103,6 +110,7 @@ def allclose(
 
     assert allclose(fused(x), plain(x))
     """
+    check_dtype = bool(scope.current.check_dtype) if check_dtype is None else check_dtype
     options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
     return Closeness(run_comparison("allclose", actual, expected, options, ignore), err_msg)
 
@@ -122,11 +130,11 @@ def objects_are_equal(
 
         assert objects_are_equal(restored.state_dict(), saved.state_dict(), raise_exception=True)
 
-    Floating arrays are compared by tolerance, with `b` as the expected side, and all else by `==`.
+    Floating arrays are compared by tolerance, with `b` as the expected side, and by default no more loosely than
+    float32. All else is compared by `==`, but for Python floats if a tolerance is given.
     """
     __tracebackhide__ = True
-    options = make_options(rtol, atol, equal_nan=equal_nan, check_device=True)
-    options.strict = True
+    options = make_options(rtol, atol, equal_nan=equal_nan).for_equality()
     root: Path = None if dict_key is None else (None, ITEM, dict_key)
     comparison = run_comparison("objects_are_equal", a, b, options, ignore, root)
     if comparison.mismatches and raise_exception:

@@ -20,8 +20,7 @@ _LOWER = {"float32": "float32", "float16": "float16 or TF32", "bfloat16": "bfloa
 
 def likely_cause(found: ArrayMismatch) -> str | None:
     size = math.prod(found.expected.shape)
-    positions = np.union1d(sample_positions(size), [miss.position for miss in found.misses.worst])
-    actual, expected = _take(found.actual, positions), _take(found.expected, positions)
+    positions, actual, expected = _sample(found)
     looks_zero = not actual.any() and not any(found.misses.nans + found.misses.infinities)
     if looks_zero and (found.actual.dtype.inexact or size > 1) and not largest_magnitude(found.actual):
         return "actual is all zeros"
@@ -39,6 +38,29 @@ def likely_cause(found: ArrayMismatch) -> str | None:
     return ", or ".join(fits) or _rounding(found, actual, expected)
 
 
+def typed_decimals(found: ArrayMismatch) -> str | None:
+    """Whether `expected` was copied from a printout, and is off by no more than its last digit."""
+    _, actual, expected = _sample(found)
+    if found.misses.non_finite or not found.rule.dtype.inexact:
+        return None
+    actual, expected = actual[np.isfinite(expected)], expected[np.isfinite(expected)]
+    largest = np.abs(expected).max()
+    rounding = found.expected.dtype.eps * largest
+    decimals = next((d for d in range(13) if np.abs(expected - expected.round(d)).max() <= rounding), 0)
+    last_digit = 10.0**-decimals
+    # With under three digits, or all that the dtype has, any values would look typed.
+    if decimals and 8 * rounding < last_digit <= largest / 100 and np.abs(actual - expected).max() <= last_digit:
+        return f"expected seems to be typed to {decimals} decimals; pass atol={last_digit:g}"
+    return None
+
+
+def _sample(found: ArrayMismatch) -> tuple[Array, Array, Array]:
+    """Positions that include the worst ones, and the values of both sides there."""
+    worst = [miss.position for miss in found.misses.worst]
+    positions = np.union1d(sample_positions(math.prod(found.expected.shape)), worst)
+    return positions, _take(found.actual, positions), _take(found.expected, positions)
+
+
 def _take(view: View, positions: Array) -> Array:
     return widen(view.storage.host(view.storage.take(view.data, positions)))
 
@@ -49,14 +71,14 @@ def _explains(found: ArrayMismatch, actual: Array, expected: Array, predicted: A
         return False
     left_over, error = np.abs(actual - predicted)[known], np.abs(actual - expected)[known]
     magnitude = np.abs(predicted[known])
-    rounding = default_rtol(found.rule.dtype) * (magnitude + np.median(magnitude))
+    rounding = default_rtol(found.rule.dtype, measured=False) * (magnitude + np.median(magnitude))
     return bool((left_over <= rounding).all() and left_over.sum() < 0.2 * error.sum())
 
 
 def _predictions(found: ArrayMismatch, positions: Array, actual: Array, expected: Array) -> Iterator[tuple[str, Array]]:
     nonzero = expected != 0
     factor = float(np.median((actual[nonzero] / expected[nonzero]).real))
-    if abs(factor + 1) <= default_rtol(found.rule.dtype):
+    if abs(factor + 1) <= default_rtol(found.rule.dtype, measured=False):
         yield "the sign is flipped", -expected
     else:
         yield f"actual is expected times a constant factor of {factor:.6g}", factor * expected

@@ -2,100 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
+import io
 import math
-import numbers
 import reprlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backends import NUMPY, held_array, owner, trees
+from .._backends import held_array, owner, trees
 from .._backends.labelled import Labels
 from .._backends.protocols import View
-from .._core import scope
-from .._core.arguments import check_keywords, checked_flag, checked_number
-from .._core.dtypes import Array, DType, coarser
-from .._core.tolerances import Amount, Layer, Tolerance, amount_for, resolve, scaled_atol
+from .._core.dtypes import FLOAT32, FLOAT64, Array, DType, coarser
+from .._core.tolerances import Tolerance, default_rtol, scaled_atol
 from .._core.trees import Path, render, type_name
-from .elements import PYTHON, Rule, compared_blocks
-from .ignoring import Ignored
-from .margin import Margin
+from .elements import Rule
 from .misses import Misses, find_misses
+from .numbers import NUMBERS, Shortcut, with_numbers
+from .options import Options
 from .scale import typical_magnitude
 
-_NUMBERS = (bool, int, float, complex)
+_BUFFERS = (io.BytesIO, io.StringIO)
 _EXACT = Tolerance(0.0, 0.0, source="only floating arrays have a tolerance here")
-_NOTHING_SET = Layer("the call")
-
-
-@dataclass(slots=True)
-class Options:
-    """What one call asked for."""
-
-    layer: Layer
-    outliers: float = 0
-    equal_nan: bool = False
-    check_dtype: bool = True
-    check_device: bool = False
-    strict: bool = False  # about types, and `==` for all but floating arrays
-    margin: Margin | None = None
-    resolved: dict[Any, Tolerance] = field(default_factory=dict)
-    ignored: Ignored | None = None
-
-    def tolerance(self, dtype: DType, device: str) -> Tolerance:
-        found = self.resolved.get((dtype, device))
-        if found is None:
-            kind = device.partition(":")[0]
-            layers = (self.layer, *scope.current.tolerance_layers(dtype, kind))
-            found = self.resolved[dtype, device] = resolve(dtype, kind, layers)
-        return found
-
-    def outliers_among(self, count: int) -> int:
-        """How many of `count` finite elements may miss. It is always under half."""
-        share = self.outliers if isinstance(self.outliers, int) else self.outliers * count
-        return max(0, min(math.floor(share * (1 + 1e-12)), (count - 1) // 2))
-
-    def is_explicit(self, dtype: DType) -> bool:
-        """Whether the call itself set a tolerance for `dtype`."""
-        amounts = self.layer.rtol, self.layer.atol, self.layer.ulps
-        return any(amount_for(amount, dtype) is not None for amount in amounts)
-
-
-def make_options(
-    rtol: Amount = None,
-    atol: Amount = None,
-    ulps: Amount = None,
-    outliers: float = 0,
-    preset: str | None = None,
-    equal_nan: bool = False,
-    check_dtype: bool = True,
-    check_device: bool = False,
-) -> Options:
-    """Check a call's arguments."""
-    if outliers != 0:
-        amount = checked_number("outliers", outliers)
-        if isinstance(outliers, numbers.Integral):
-            outliers = int(outliers)
-        elif amount >= 0.5:
-            raise ValueError(f"outliers={outliers} is a share and must be below 0.5; pass an int for a count")
-    running = scope.current
-    if rtol is None and atol is None and ulps is None and preset is None:
-        layer, resolved = _NOTHING_SET, running.resolved
-    else:
-        layer, resolved = Layer("the call", rtol, atol, ulps, preset), {}
-    margin = Margin() if running.recording else None
-    for name, flag in (("equal_nan", equal_nan), ("check_dtype", check_dtype), ("check_device", check_device)):
-        if type(flag) is not bool:
-            checked_flag(name, flag)
-    return Options(layer, outliers, equal_nan, check_dtype, check_device, False, margin, resolved)
-
-
-def options_from_keywords(closeness: dict[str, Any]) -> tuple[Options, str]:
-    """The options and the `err_msg` of a check that passes `assert_close`'s keywords on."""
-    check_keywords(closeness, [*inspect.signature(make_options).parameters, "err_msg"])
-    return make_options(**{k: v for k, v in closeness.items() if k != "err_msg"}), closeness.get("err_msg", "")
+_MOST_MISMATCHES = 1000  # after which more would tell nothing, and take long
 
 
 class ArrayMismatch(NamedTuple):
@@ -118,24 +48,35 @@ class Mismatch(NamedTuple):
 class Comparison(NamedTuple):
     leaves: int
     mismatches: tuple[Mismatch, ...]
+    is_whole: bool = True  # or else it stopped at too many mismatches
 
 
 def compare(actual: Any, expected: Any, options: Options, root: Path = None) -> Comparison:
-    mismatches = []
-    leaves = 0
     with np.errstate(all="ignore"):
-        pairs = trees.pairs(actual, expected, strict=options.strict, path=root, ignored=options.ignored)
-        for path, left, right, problem in pairs:
-            leaves += 1
-            found = Mismatch(path, problem, True) if problem else _compare_leaves(path, left, right, options)
-            if found is not None:
-                mismatches.append(found)
-    if options.ignored is not None:
-        prefix = render(root)
-        options.ignored.require_matches(
-            prefix + render(path) for side in (actual, expected) for path, _ in trees.leaves(side)
-        )
-    return Comparison(leaves, tuple(mismatches))
+        if options.ignored is None and owner(actual) and owner(expected):  # most calls have no tree to walk
+            found = _compare_leaves(root, actual, expected, options)
+            return Comparison(1, () if found is None else (found,))
+        comparison = _compare_trees(actual, expected, options, root)
+    if (ignored := options.ignored) is not None:
+        sides = (trees.paths(side, root, ignored.reaches_below) for side in (actual, expected))
+        ignored.require_matches(path for side in sides for path in side)
+    return comparison
+
+
+def _compare_trees(actual: Any, expected: Any, options: Options, root: Path) -> Comparison:
+    mismatches: list[Mismatch] = []
+    leaves, shortcut = 0, Shortcut(options)
+    pairs = trees.pairs(
+        actual, expected, strict=options.strict, path=root, ignored=options.ignored, doubtful=shortcut.doubtful
+    )
+    for path, left, right, problem in pairs:
+        if len(mismatches) == _MOST_MISMATCHES:
+            return Comparison(leaves + shortcut.passed, tuple(mismatches), False)
+        leaves += 1
+        found = Mismatch(path, problem, True) if problem else _compare_leaves(path, left, right, options)
+        if found is not None:
+            mismatches.append(found)
+    return Comparison(leaves + shortcut.passed, tuple(mismatches))
 
 
 def _compare_values(actual: View, expected: View, dtype: DType, options: Options) -> ArrayMismatch | None:
@@ -143,11 +84,17 @@ def _compare_values(actual: View, expected: View, dtype: DType, options: Options
         if options.margin is not None:
             options.margin.arrays += 1
         return None
-    exact = options.strict and not dtype.inexact
-    tolerance = _EXACT if exact else options.tolerance(dtype, actual.device)
-    if options.margin is None and _screen(actual, expected, dtype, tolerance, options.equal_nan):
+    tolerance = _EXACT if options.strict and not dtype.inexact else options.tolerance(dtype, actual.device)
+    rounds_as = dtype
+    if options.strict and tolerance.rtol <= default_rtol(FLOAT32):  # a narrow dtype's subnormal step is too much then
+        rounds_as = dtype.in_precision(FLOAT32)
+    is_plain = rounds_as is dtype and not options.measured
+    if options.margin is None and _screen(
+        actual, expected, dtype, tolerance if is_plain else _EXACT, options.equal_nan
+    ):
         return None
-    return apply_rule(actual, expected, Rule.of(expected, dtype, tolerance, options.equal_nan), options)
+    rule = Rule.of(expected, rounds_as, tolerance, options.equal_nan, measured=options.measured)
+    return apply_rule(actual, expected, replace(rule, dtype=dtype), options)
 
 
 def apply_rule(
@@ -158,7 +105,7 @@ def apply_rule(
     outliers = options.outliers_among(misses.finite)
     passed = not misses.non_finite and misses.count <= outliers
     if options.margin is not None:
-        options.margin.add(compared_blocks(actual, expected, rule, extra), rule, expected.shape, passed)
+        options.margin.add(actual, expected, rule, passed, extra)
     return None if passed else ArrayMismatch(actual, expected, rule, misses, outliers)
 
 
@@ -200,13 +147,15 @@ def _compare_leaves(path: Path, left: Any, right: Any, options: Options) -> Mism
     if (left_owner is None) != (right_owner is None) and not options.strict:
         left, right = held_array(left), held_array(right)
         left_owner, right_owner = owner(left), owner(right)
-    if left_owner is not None and right_owner is not None:
+    has_scalar = not options.strict and (isinstance(left, np.generic) or isinstance(right, np.generic))
+    if left_owner is not None and right_owner is not None and not has_scalar:
         actual, expected = left_owner.view(left), right_owner.view(right)
         dtype = coarser(actual.dtype, expected.dtype)
         if problem := _attributes(left, actual, right, expected, options):
             return Mismatch(path, problem, True)
     else:
-        views = None if options.strict else _with_numbers(left, right)
+        has_tolerance = not options.strict or (isinstance(left, float | complex) and options.is_explicit(FLOAT64))
+        views = with_numbers(left, right, check_dtype=options.check_dtype) if has_tolerance else None
         if views is None:
             return _compare_objects(path, left, right, options)
         actual, expected, dtype = views
@@ -233,41 +182,15 @@ def _attributes(left: Any, actual: View, right: Any, expected: View, options: Op
     return None
 
 
-def _with_numbers(left: Any, right: Any) -> tuple[View, View, DType] | None:
-    """Views of a pair in which Python numbers face an array or each other, and the dtype that judges it."""
-    left_owner, right_owner = owner(left), owner(right)
-    if not (left_owner or right_owner or (isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS))):
-        return None
-    actual = left_owner.view(left) if left_owner else _view_numbers(left)
-    expected = right_owner.view(right) if right_owner else _view_numbers(right)
-    if actual is None or expected is None:
-        return None
-    if isinstance(right, _NUMBERS) and 0 not in actual.shape:
-        data = np.broadcast_to(expected.data, actual.shape)
-        if actual.mask is not None:
-            data = np.where(actual.mask, 0, data)
-        expected = replace(expected, data=data, shape=actual.shape)
-    if left_owner or right_owner:
-        return actual, expected, actual.dtype if left_owner else expected.dtype
-    return actual, expected, coarser(actual.dtype, expected.dtype)
-
-
-def _view_numbers(value: Any) -> View | None:
-    if not isinstance(value, (*_NUMBERS, list, tuple)):
-        return None
-    if not all(isinstance(leaf, (*_NUMBERS, np.number, np.bool_)) for _, leaf in trees.leaves(value)):
-        return None
-    try:
-        values = np.array(value)
-    except ValueError:  # ragged
-        return None
-    return None if owner(values) is None else replace(NUMPY.view(values), framework=PYTHON)
-
-
 def _compare_objects(path: Path, left: Any, right: Any, options: Options) -> Mismatch | None:
+    if isinstance(left, _BUFFERS) and isinstance(right, _BUFFERS):
+        left, right = left.getvalue(), right.getvalue()
+    lazy = next((x for x in (left, right) if isinstance(x, Iterator) and not isinstance(x, _BUFFERS)), None)
+    if lazy is not None and left is not right:
+        raise TypeError(f"comparing the {type_name(lazy)} at tree{render(path)} would use it up; pass list(...) of it")
     if any(owner(side) or trees.open(side) for side in (left, right)):
         return Mismatch(path, f"types differ: {type_name(left)} and {type_name(right)}", True)
-    if options.equal_nan and isinstance(left, _NUMBERS) and left != left and right != right:
+    if options.equal_nan and isinstance(left, NUMBERS) and left != left and right != right:
         return None
     advice = "pass their arrays in a dict or list"
     try:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
+import operator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +11,18 @@ import numpy as np
 
 from .._backends import owner, trees
 from .._backends.labelled import Labels
-from .._core.files import write_whole
 from .._core.trees import Walker, render, type_name
 from .._core.under_hypothesis import in_example
 from . import golden_file
 from .assertions import run_comparison
-from .engine import Mismatch, options_from_keywords
+from .engine import Mismatch, compare
 from .ignoring import Ignored
+from .options import options_from_keywords
 from .report import report
 
 
-def golden_path(test_file: Path, test_id: str, name: str | None) -> Path:
-    """The hash keeps apart the ids that differ only in case, or in characters that a file name cannot hold."""
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {type(name).__name__}; assert_golden takes one tree")
-    readable = re.sub(r"[^A-Za-z0-9_]+", "-", f"{test_id} {name or ''}").strip("-")[:80]
-    digest = hashlib.sha256(ascii((test_id, name)).encode()).hexdigest()[:10]
-    return test_file.parent / "goldens" / test_file.stem / f"{readable}.{digest}.safetensors"
-
-
-def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bool) -> bool:
-    """Return whether the file was written."""
+def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bool) -> bytes | None:
+    """Return the file's new content, if it is to be updated and no longer matches."""
     __tracebackhide__ = True
     if in_example():
         raise ValueError(
@@ -44,23 +35,23 @@ def check_golden(tree: Any, file: Path, closeness: dict[str, Any], *, update: bo
     if stored is None and not update:
         raise AssertionError(f"there is no golden file {file}; run pytest with --mlnumerics-update to write it")
     leaves, on_devices = _flatten(tree, trees, ignored)
-    if stored is not None and not update and _has_labels_as_keys(leaves, stored):
-        leaves, on_devices = _flatten(tree, trees.without_labels(), ignored)
-    ignored.require_matches([*leaves, *(stored or ())])
-    # An update compares the tree with itself, so that it does not store a NaN that could never pass.
-    expected = leaves if update or stored is None else {k: v for k, v in stored.items() if not ignored(k)}
-    comparison = run_comparison("assert_golden", leaves | on_devices, expected, options)
-    if comparison.mismatches:
-        mismatches = tuple(map(_unwrap, comparison.mismatches))
-        advice = "not written" if update else "if the change is right, run pytest with --mlnumerics-update"
-        raise AssertionError(
-            f"{report(comparison._replace(mismatches=mismatches), err_msg)}\ngolden file: {file} ({advice})"
-        )
-    content = golden_file.encode(leaves) if update else b""
-    changed = update and (stored is None or content != golden_file.encode(stored))
-    if changed:
-        write_whole(file, content)
-    return changed
+    ours = leaves | on_devices
+    if stored is not None and _has_labels_as_keys(leaves, stored):
+        ours = operator.or_(*_flatten(tree, trees.without_labels(), ignored))
+    ignored.require_matches([*ours, *(stored or ())])
+    if stored is not None:
+        expected = {path: leaf for path, leaf in stored.items() if not ignored(path)}
+        if not (comparison := run_comparison("assert_golden", ours, expected, options)).mismatches:
+            return None
+    if update:  # the tree must match itself, which a NaN does not
+        comparison = compare(leaves | on_devices, leaves, replace(options, margin=None))
+        if not comparison.mismatches:
+            return golden_file.encode(leaves)
+    mismatches = tuple(map(_unwrap, comparison.mismatches))
+    advice = "not written" if update else "if the change is right, run pytest with --mlnumerics-update"
+    raise AssertionError(
+        f"{report(comparison._replace(mismatches=mismatches), err_msg)}\ngolden file: {file} ({advice})"
+    )
 
 
 def _unwrap(mismatch: Mismatch) -> Mismatch:

@@ -40,7 +40,7 @@ def read(file: Path) -> dict[str, Any]:
                 if _digest(content["leaves"], tensors) != content["sha256"]:
                     raise ValueError("its checksum does not match")
                 return {path: _decode(entry, tensors, path) for path, entry in content["leaves"].items()}
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"the golden file {file} is damaged, or is not a golden file ({error!r})."
             " Restore it from version control, or delete it and run with --mlnumerics-update"

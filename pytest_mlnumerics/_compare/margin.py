@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from .._backends.protocols import View
 from .._core.dtypes import Array, widen
 from .._core.findings import LOOSE_ERROR, RTOLS
-from .elements import Block, Rule
+from .elements import Rule, compared_blocks
 from .misses import matrix_shape
 
 _HEADROOM = 1.7  # a suggestion leaves the worst error under 60% of the tolerance
@@ -27,10 +27,12 @@ class Margin:
     failed: bool = False
     arrays: int = 0
     elements: int = 0  # those expected to be something other than NaN
-    largest: float = 0.0  # of the finite expected magnitudes
+    magnitude: float = math.inf  # the least, over the arrays that are not zero, of the largest finite expected value
     eps: float = 0.0
-    zeros_pass: bool = True
-    loose_error_passes: bool = True
+    zeros_pass: bool = False  # in place of some array that is not zero
+    loose_error_passes: bool = False  # likewise
+    has_only_nan: bool = False  # some expected array
+    flaw: str | None = None  # why no tolerance could make this call check anything
     needed_atols: Array = field(default_factory=lambda: np.zeros(len(RTOLS)))
     tolerance: str = ""
     heat: list[list[float]] | None = None  # for the first failing array: the worst error of each region
@@ -38,20 +40,20 @@ class Margin:
 
     @property
     def vacuous(self) -> bool:
-        return (self.zeros_pass and self.largest > 0) or (self.arrays > 0 and not self.elements)
+        return bool(self.flaw or self.zeros_pass or self.has_only_nan or (self.arrays and not self.elements))
 
-    @property
-    def loose(self) -> bool:
-        return self.loose_error_passes and self.largest > 0
-
-    def add(self, blocks: Iterable[Block], rule: Rule, shape: tuple[int, ...], passed: bool) -> None:
+    def add(self, actual: View, expected: View, rule: Rule, passed: bool, extra: Array | None = None) -> None:
+        """Each array is judged by itself, so that a large one does not hide a small one beside it."""
         self.arrays += 1
+        if _is_same_memory(actual.data, expected.data):
+            self.flaw = "it compares an array with its own memory; copy it first"
         self.eps = max(self.eps, rule.dtype.eps)
         ulps = rule.tolerance.ulps
-        rows, columns = matrix_shape(shape)
+        rows, columns = matrix_shape(expected.shape)
         heat = None if passed or self.heat else np.zeros((min(rows, _HEAT[0]), min(columns, _HEAT[1])))
-        position, used = 0, 0.0
-        for block in blocks:
+        position, used, largest, elements = 0, 0.0, 0.0, 0
+        zeros_pass = loose_error_passes = True
+        for block in compared_blocks(actual, expected, rule, extra):
             error, allowed = block.error.ravel(), block.allowed.ravel()
             ratio = np.where(error > 0, error / allowed, 0)
             used = max(used, float(ratio.max()))
@@ -59,30 +61,40 @@ class Margin:
                 row, column = np.divmod(np.arange(position, position + ratio.size), columns)
                 np.maximum.at(heat, (row * len(heat) // rows, column * heat.shape[1] // columns), ratio)
             position += ratio.size
-            expected = widen(block.expected.ravel())
-            self.elements += expected.size
+            size = np.abs(widen(block.expected.ravel()))
+            elements += size.size
             if block.finite is not None:
-                self.elements -= int(np.isnan(expected).sum())
+                elements -= int(np.isnan(size).sum())
                 finite = block.finite.ravel()
-                self.zeros_pass &= bool(np.isfinite(expected).all())
-                expected, error, allowed = expected[finite], error[finite], allowed[finite]
+                zeros_pass &= bool(np.isfinite(size).all())
+                size, error, allowed = size[finite], error[finite], allowed[finite]
             if ulps is not None:
-                step = np.maximum(np.abs(expected) * rule.dtype.eps, rule.dtype.subnormal or 1)
+                step = np.maximum(size * rule.dtype.eps, rule.dtype.subnormal or 1)
                 error, allowed = error * step, allowed * step
-            self._add_finite(np.abs(expected), error, allowed)
+            largest = max(largest, float(size.max(initial=0)))
+            loose_error_passes = loose_error_passes and bool((LOOSE_ERROR * size <= allowed).all())
+            zeros_pass = zeros_pass and loose_error_passes and bool((size <= allowed).all())
+            if 0 < error.max(initial=0) < math.inf:
+                needed = (_HEADROOM * error - _COLUMN * size).max(axis=1)
+                self.needed_atols = np.maximum(self.needed_atols, needed.astype(np.float64))
+        self.elements += elements
+        self.has_only_nan |= not elements
+        if largest:
+            self.magnitude = min(self.magnitude, largest)
+            self.zeros_pass |= zeros_pass
+            self.loose_error_passes |= loose_error_passes
         if used >= self.used:
             self.used = used
             self.tolerance = f"rtol={rule.tolerance.rtol:g}, atol={rule.atol:.3g}" if ulps is None else f"{ulps=:g}"
         if heat is not None:
             self.heat = np.minimum(heat, 1e30).tolist()
 
-    def _add_finite(self, magnitude: Array, error: Array, allowed: Array) -> None:
-        if not magnitude.size:
-            return
-        self.largest = max(self.largest, float(magnitude.max()))
-        if self.loose_error_passes:
-            self.loose_error_passes = bool((LOOSE_ERROR * magnitude <= allowed).all())
-        self.zeros_pass = self.zeros_pass and self.loose_error_passes and bool((magnitude <= allowed).all())
-        if 0 < error.max() < math.inf:
-            needed = (_HEADROOM * error - _COLUMN * magnitude).max(axis=1)
-            self.needed_atols = np.maximum(self.needed_atols, needed.astype(np.float64))
+
+def _is_same_memory(actual: Any, expected: Any) -> bool:
+    """Arrays that nothing can write, as JAX's, are left out: for those, the same memory proves that nothing changed."""
+    if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
+        return actual.flags.writeable and actual.__array_interface__ == expected.__array_interface__
+    if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray):
+        return False
+    first, second = ((x.data_ptr(), x.stride(), x.dtype, x.device) for x in (actual, expected))
+    return first == second

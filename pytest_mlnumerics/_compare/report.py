@@ -10,20 +10,24 @@ import numpy as np
 from .._backends.protocols import View
 from .._core.dtypes import DType
 from .._core.trees import render
-from .causes import likely_cause
+from .causes import likely_cause, typed_decimals
 from .elements import Rule
 from .engine import ArrayMismatch, Comparison, Mismatch
 
-_IN_DETAIL = 3
+_IN_DETAIL, _LISTED = 3, 100  # leaves
+_LONGEST = 2000  # characters of the line for one leaf
 
 
 def report(comparison: Comparison, err_msg: str = "") -> str:
     mismatches = comparison.mismatches
     lines = [err_msg] if err_msg else []
-    if comparison.leaves > 1:
+    if not comparison.is_whole:
+        lines.append(f"{len(mismatches):,} leaves differ, and the rest were not compared")
+    elif comparison.leaves > 1:
         lines.append(f"{len(mismatches):,} of {comparison.leaves:,} leaves differ")
     if len(mismatches) > 1:
-        lines += [f"  {headline(mismatch)}" for mismatch in mismatches]
+        lines += [f"  {headline(mismatch)}" for mismatch in mismatches[:_LISTED]]
+        lines += [f"  and {len(mismatches) - _LISTED:,} more"] * (len(mismatches) > _LISTED)
         with_values = [(m.arrays.misses.worst[0].severity, m) for m in mismatches if m.arrays]
         mismatches = tuple(m for _, m in sorted(with_values, key=lambda pair: -pair[0])[:_IN_DETAIL])
     for mismatch in mismatches:
@@ -36,7 +40,7 @@ def report(comparison: Comparison, err_msg: str = "") -> str:
 def headline(mismatch: Mismatch) -> str:
     path = render(mismatch.path, whole=False)
     text = summary(mismatch.arrays) if mismatch.arrays else mismatch.problem
-    return f"{path}: {text}" if path else text
+    return ": ".join(part if len(part) <= _LONGEST else f"{part[:_LONGEST]}..." for part in (path, text) if part)
 
 
 def summary(found: ArrayMismatch) -> str:
@@ -65,11 +69,12 @@ def details(found: ArrayMismatch, budget: str | None = None) -> list[str]:
         shades = [".:+#"[(d > 0) + (d > 0.5) + (d == 1)] for d in misses.density.ravel().tolist()]
         lines += ["  " + "".join(row) for row in np.reshape(shades, misses.density.shape)]
     with np.errstate(all="ignore"):
-        cause = likely_cause(found)
+        cause = (None if budget else typed_decimals(found)) or likely_cause(found)
     if cause:
         lines.append(f"likely cause: {cause}")
     if rule.scale == 0 and not misses.non_finite:
-        lines.append("expected has no live value to take a scale from, so zeros must match exactly; pass atol")
+        rest = "atol is torch's" if rule.atol else "zeros must match exactly"
+        lines += [] if budget else [f"expected has no live value to take a scale from, so {rest}; pass atol"]
     elif not (cause or budget or misses.non_finite) and rule.scale is not None:
         lines.append("If heavy cancellation went into these values, check_reference measures a budget for it.")
     return [f"  {line}" for line in lines]

@@ -17,13 +17,15 @@ from .._core.tolerances import DUST_CAP
 
 _GAP = 32  # between a fill and the largest other value. Logits up to 300 are that far from the smallest usual fill, 1e4
 _COARSEST_STEP = 1 / 64  # two steps of bfloat16, by which rounding may spread a fill
+_SMALL_SHARE, _SMALL_COUNT = 0.05, 3  # so many values far under the median are no accidents of cancellation
 _ENOUGH = 32  # live values in a sample, for a median within a factor of 2
 
 
-def typical_magnitude(view: View, *, of_constants: bool = True) -> float:
+def typical_magnitude(view: View, *, measured: bool = False) -> float:
     """The lower median of the distinct live magnitudes, or 0 if nothing is live.
 
-    A lone cluster beside zeros may be a mask or a one-hot code. With `of_constants`, a small one is live.
+    A lone cluster beside zeros may be a mask or a one-hot code. Unless rounding is `measured`, a small one is live,
+    and values that are small by nature cap the result.
     """
     storage = view.storage
     sizes = storage.sort([_nonzero(storage.computable(storage.take(view.data)))])
@@ -38,10 +40,12 @@ def typical_magnitude(view: View, *, of_constants: bool = True) -> float:
     live = _without_fills(sizes, least=2)
     if not len(live):
         return 0.0
-    if _is_tight(live, 0.0) and not (of_constants and _leaves_dust(float(live[-1]))) and _has_zeros(view):
+    if _is_tight(live, 0.0) and (measured or not _leaves_dust(float(live[-1]))) and _has_zeros(view):
         return 0.0
     before_last = live[:-1][live[:-1] != live[1:]]
-    return float(before_last[len(before_last) // 2] if len(before_last) else live[0])
+    median = float(before_last[len(before_last) // 2] if len(before_last) else live[0])
+    small = max(int(len(live) * _SMALL_SHARE), _SMALL_COUNT - 1)
+    return median if measured or small >= len(live) else min(median, _GAP * float(live[small]))
 
 
 def largest_magnitude(view: View) -> float:

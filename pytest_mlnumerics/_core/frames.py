@@ -16,13 +16,21 @@ _FRAMEWORKS = ("torch", "jax", "jaxlib", "numpy", "triton", "flax", "equinox", "
 
 
 @functools.cache
+def _folders(*kinds: str) -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(kind) + os.sep for kind in kinds)
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_folders("purelib", "platlib", "stdlib"))
+
+
+@functools.cache
 def is_users(file: str) -> bool:
     """A model from a library such as transformers is the user's too: its lines are what they can read and change."""
-    parts = file.split(os.sep)
-    for folder in ("site-packages", "dist-packages"):
-        if folder in parts[:-1]:
-            return parts[parts.index(folder) + 1] not in _FRAMEWORKS and not file.startswith(PACKAGE)
-    return not file.startswith((PACKAGE, "<frozen", sysconfig.get_path("stdlib") + os.sep))
+    frameworks = (folder + os.sep for name in _FRAMEWORKS for folder in getattr(sys.modules.get(name), "__path__", ()))
+    if file.startswith((PACKAGE, "<frozen", *frameworks)):
+        return False
+    return file.startswith(_folders("purelib", "platlib")) or not file.startswith(_folders("stdlib"))
 
 
 def first_users(lines: Iterable[tuple[str, int]]) -> str | None:

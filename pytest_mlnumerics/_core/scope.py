@@ -15,10 +15,22 @@ if TYPE_CHECKING:
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+class Line:
+    """Where a call was made. Each call has its own, which equals no other."""
+
+    def __init__(self, file: str, number: int) -> None:
+        self.file, self.number = file, number
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
 class Scope:
     """What a check may know about the running test. This base class is the scope outside pytest."""
 
+    is_test = False
     recording = False
+    check_dtype: bool | None = None  # the default of that keyword, if a setting gives one
     tallies_examples = False  # whether someone will judge the count of inconclusive ones when the test ends
 
     def __init__(self) -> None:
@@ -30,6 +42,7 @@ class Scope:
         self.examples = 0
         self.inconclusive: dict[int, str] = {}
         self.left_out: dict[str, int] = {}  # how many checks went without each thing
+        self.unread_rejections: dict[Line | None, str] = {}  # the report of each false `allclose` that nobody looked at
         # The last false `allclose`: where it was tested, its repr and its report.
         self.last_rejection: tuple[tuple[str, int], str, str] | None = None
 

@@ -13,6 +13,8 @@ Amount: TypeAlias = float | Mapping[Any, float] | None
 
 PRESETS = ("scaled", "exact", "torch", "jax")
 _SCALED = {"float128": 1e-9, "float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+# Expected values in float64 often hold a literal or a float32 constant. A check measures, and needs no such room.
+_COMPARED = {"float128": 1e-7, "float64": 1e-7}
 _TORCH = {"float64": (1e-7, 1e-7), "float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 _JAX = {"float128": 1e-15, "float64": 1e-15, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
 _JAX |= {"float4_e2m1fn": 1.0, "float8_e8m0fnu": 1.0}
@@ -65,12 +67,24 @@ def amount_for(amount: Amount, dtype: DType) -> float | None:
     return amount
 
 
-def default_rtol(dtype: DType) -> float:
-    return _SCALED.get(dtype.part.name, dtype.eps)
+def default_rtol(dtype: DType, *, measured: bool = True) -> float:
+    """That of the checks, which measure rounding, or else that of the comparisons."""
+    name = dtype.part.name
+    return _SCALED.get(name, dtype.eps) if measured or name not in _COMPARED else _COMPARED[name]
 
 
-def resolve(dtype: DType, device: str, layers: Iterable[Layer]) -> Tolerance:
-    """Take `rtol` and `atol` each from the first layer that sets it. A preset settles what is left."""
+def zero_atol(dtype: DType) -> float:
+    """For an expected leaf that is all zeros, and so has no scale."""
+    return _TORCH.get(dtype.part.name, (0.0, 0.0))[1]
+
+
+def resolve(
+    dtype: DType, device: str, layers: Iterable[Layer], *, measured: bool = False, strict: bool = False
+) -> Tolerance:
+    """Take `rtol` and `atol` each from the first layer that sets it. A preset settles what is left.
+
+    With `strict`, the default is never looser than float32's.
+    """
     if dtype is BOOL:
         return Tolerance(0.0, 0.0, source="booleans are exact")
     rtol = atol = None
@@ -87,7 +101,9 @@ def resolve(dtype: DType, device: str, layers: Iterable[Layer]) -> Tolerance:
         if layer.preset is not None:
             preset, origin = layer.preset, f"preset {layer.preset!r} from {layer.source}"
             break
-    base = _preset(preset, dtype, device)
+    base = _preset(preset, dtype, device, measured)
+    if strict and preset == "scaled" and dtype.eps > FLOAT32.eps:
+        base, origin = Tolerance(default_rtol(FLOAT32)), "the default for float32, which is the loosest here"
     if not sources:
         return Tolerance(base.rtol, base.atol, base.ulps, origin)
     if rtol is None or atol is None:
@@ -95,16 +111,16 @@ def resolve(dtype: DType, device: str, layers: Iterable[Layer]) -> Tolerance:
     return Tolerance(base.rtol if rtol is None else rtol, base.atol if atol is None else atol, None, ", ".join(sources))
 
 
-def scaled_atol(dtype: DType, rtol: float, scale: float, largest: float) -> float:
+def scaled_atol(dtype: DType, rtol: float, scale: float, largest: float, *, measured: bool = False) -> float:
     """The default `atol` of a leaf, from the typical and the largest magnitude of its live values."""
     if not rtol or not scale:
         return 0.0
     eps = FLOAT64.eps if dtype.eps <= FLOAT64.eps else FLOAT32.eps
     dust = min(8 * eps * largest, DUST_CAP)
-    return max(scale * min(rtol, default_rtol(dtype)), dtype.subnormal, dust)
+    return max(scale * min(rtol, default_rtol(dtype, measured=measured)), dtype.subnormal, dust)
 
 
-def _preset(name: str, dtype: DType, device: str) -> Tolerance:
+def _preset(name: str, dtype: DType, device: str, measured: bool) -> Tolerance:
     part = dtype.part.name
     if name == "exact" or not dtype.inexact:
         return Tolerance(0.0, 0.0)
@@ -113,4 +129,4 @@ def _preset(name: str, dtype: DType, device: str) -> Tolerance:
     if name == "jax":
         both = 1e-3 if (part, device) == ("float32", "tpu") else _JAX.get(part, 1e-1)
         return Tolerance(both, both)
-    return Tolerance(default_rtol(dtype), None, 1.0 if dtype.is_narrow else None)
+    return Tolerance(default_rtol(dtype, measured=measured), None, 1.0 if dtype.is_narrow else None)

@@ -6,14 +6,15 @@ import copy
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 # A linked list of (parent, format, key), so that a path costs nothing until it is shown.
 Path: TypeAlias = "tuple[Path, str, Any] | None"
 ITEM, ATTRIBUTE = "[{!r}]", ".{}"
 _SCALARS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _DEEPEST = 100_000
+_MOST_KEYS = 20  # that a message lists
 _OBJECT, LABELLED = "object", "labelled"
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -35,6 +36,12 @@ class Pair(NamedTuple):
     actual: Any
     expected: Any
     problem: str | None = None
+
+
+class Ignoring(Protocol):
+    def __call__(self, path: str) -> bool: ...
+
+    def reaches_below(self, path: str) -> bool: ...
 
 
 def render(path: Path, *, whole: bool = True) -> str:
@@ -93,7 +100,9 @@ class Walker:
             return self._mapping(value)
         if isinstance(value, Sequence):
             return Node("sequence", dict(enumerate(value)), kind)
-        return self._registered(value) or (_plain_object(value) if self._objects else None)
+        if self._objects and isinstance(value, ValuesView | ItemsView):
+            return self._mapping(dict(value)) if isinstance(value, ItemsView) else self.open(list(value))
+        return self._registered(value) or (plain_object(value) if self._objects else None)
 
     def pairs(
         self,
@@ -102,10 +111,15 @@ class Walker:
         *,
         strict: bool,
         path: Path = None,
-        ignored: Callable[[str], bool] | None = None,
+        ignored: Ignoring | None = None,
+        doubtful: Callable[[Any, Any], list[int] | None] | None = None,
     ) -> Iterator[Pair]:
-        """Walk two trees in step. A node that faces a leaf is handed over as a leaf."""
+        """Walk two trees in step. A node that faces a leaf is handed over as a leaf.
+
+        `doubtful` may know, of two flat sequences, at which positions alone they have to be visited.
+        """
         levels: list[Iterator[tuple[Path, Any, Any]]] = [iter([(path, actual, expected)])]
+        ignoring_levels = 0  # so many of the outermost lie above something that is ignored
         # Seeing a pair of nodes once is enough, which also ends cycles. Holding them keeps their ids unique.
         seen: dict[tuple[int, int], tuple[Any, Any]] = {}
         while levels:
@@ -113,16 +127,23 @@ class Walker:
                 levels.pop()
                 continue
             path, actual, expected = following
+            ignoring_levels = min(ignoring_levels, len(levels) - 1)
+            ignores = ignored and ignoring_levels == len(levels) - 1 and ignored.reaches_below(render(path))
             if strict and type(actual) is not type(expected) and not self._alike(actual, expected):
                 yield Pair(path, actual, expected, f"types differ: {type_name(actual)} and {type_name(expected)}")
+            elif doubtful and not ignores and (positions := doubtful(actual, expected)) is not None:
+                yield from (Pair((path, ITEM, index), actual[index], expected[index]) for index in positions)
             elif (left := self.open(actual)) is None or (right := self.open(expected)) is None:
                 yield Pair(path, actual, expected)
             elif actual is expected and left.kind == _OBJECT:
                 yield Pair(path, None, None)  # equal to itself, as `==` has it
-            elif (id(actual), id(expected)) not in seen:
+            else:
+                if (id(actual), id(expected)) in seen:
+                    continue
+                if not ignores:  # or else another path to these nodes has more to compare
+                    seen[id(actual), id(expected)] = actual, expected
                 if len(levels) > _DEEPEST:
                     raise ValueError(f"the trees are over {_DEEPEST:,} levels deep; do they contain themselves?")
-                seen[id(actual), id(expected)] = actual, expected
                 if left.kind != right.kind and all(isinstance(x, tuple | list) for x in (actual, expected)):
                     # A namedtuple facing a plain sequence.
                     left, right = (Node("sequence", dict(enumerate(x)), list) for x in (actual, expected))
@@ -130,12 +151,23 @@ class Walker:
                     hasattr(x, "keys") for x in (actual, expected)
                 ):
                     left, right = self._mapping(actual), self._mapping(expected)  # a table facing a dict of its columns
-                if ignored is not None:
+                if ignored and ignores:
+                    ignoring_levels += 1
                     left, right = (_without(node, path, ignored) for node in (left, right))
                 if problem := _mismatch(actual, left, expected, right):
                     yield Pair(path, actual, expected, problem)
                 if left.kind == right.kind:
                     levels.append(_shared_children(path, left, right))
+
+    def paths(self, tree: Any, path: Path, enters: Callable[[str], bool]) -> Iterator[str]:
+        """Those of the leaves, and of the nodes that are not entered."""
+        pending = [(path, tree)]
+        while pending:
+            path, tree = pending.pop()
+            if enters(text := render(path)) and (node := self.open(tree)):
+                pending += reversed([((path, node.step, key), child) for key, child in node.children.items()])
+            else:
+                yield text
 
     def map(
         self, function: Callable[[Path, Any], Any], tree: Any, path: Path = None, above: tuple[int, ...] = ()
@@ -229,7 +261,7 @@ def attributes(value: Any) -> dict[str, Any] | None:
     return found
 
 
-def _plain_object(value: Any) -> Node | None:
+def plain_object(value: Any) -> Node | None:
     compares: Any = type(value).__eq__
     if compares is not object.__eq__ or not (children := attributes(value)):
         return None
@@ -258,5 +290,9 @@ def _mismatch(actual: Any, left: Node, expected: Any, right: Node) -> str | None
         return f"lengths differ: {len(left.children)} and {len(right.children)}"
     missing = [key for key in right.children if key not in left.children]
     extra = [key for key in left.children if key not in right.children]
-    parts = [f"{label} {keys}" for label, keys in (("missing", missing), ("unexpected", extra)) if keys]
+    parts = [f"{label} {_listed(keys)}" for label, keys in (("missing", missing), ("unexpected", extra)) if keys]
     return "keys differ: " + ", ".join(parts)
+
+
+def _listed(keys: list[Any]) -> str:
+    return f"{keys[:_MOST_KEYS]}" + f" and {len(keys) - _MOST_KEYS:,} more" * (len(keys) > _MOST_KEYS)

@@ -15,8 +15,10 @@ from .private import convenience
 
 def _build_context() -> Any:
     control = sys.modules.get("hypothesis.control")
-    with convenience("tell whether it runs under Hypothesis"):
-        return control.current_build_context() if control and control.currently_in_test_context() else None
+    if control is None or not control.currently_in_test_context():  # public, and asked by every comparison
+        return None
+    with convenience("reach Hypothesis's running example"):
+        return control.current_build_context()
     return None
 
 

@@ -19,7 +19,7 @@ from .._audit.patching import Patches
 from .._audit.sites import Site, Sites
 from .._core.files import write_whole
 from .outcomes import failed_lines
-from .settings import names
+from .settings import as_usage_error, names
 from .summary import fail_run, is_worker
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _SAW_NOTHING = (
     " name it in the ini option mlnumerics_audit_helpers."
 )
 _RUNNERS = ("_pytest.", "hypothesis.", "unittest.")
-_WORKER_KEY, _HELPERS_KEY = "mlnumerics_sites", "mlnumerics_unfound_helpers"
+_WORKER_KEY = "mlnumerics_audit"
 
 
 class AuditPlugin:
@@ -44,12 +44,15 @@ class AuditPlugin:
         self._passed, self._failed = Sites(), Sites()
         self._audits = audits
         self._unwritten: dict[Path, OSError] = {}
-        self._helpers = names(config.getini("mlnumerics_audit_helpers")) if audits else []  # those not yet found
-        for name in self._helpers:
-            if not re.fullmatch(r"\w+([.:]\w+)+", name):
-                raise pytest.UsageError(
-                    f"mlnumerics_audit_helpers: write module.function or module.Class.method, not {name!r}"
-                )
+        self._lost_workers = 0
+        self._kept: list[Path] = []  # reports that this run has left alone
+        given = config.getini("mlnumerics_audit_helpers") if audits else []
+        with as_usage_error("mlnumerics_audit_helpers", given):
+            self._helpers = names(given)  # those not yet found
+            for name in self._helpers:
+                if not re.fullmatch(r"\w+([.:]\w+)+", name):
+                    raise ValueError(f"write module.function or module.Class.method, not {name!r}")
+        self._was_cut_short = False
         self._patches = Patches(self.record, config.getini("python_files"))
         if audits:
             self._patches.install()
@@ -102,24 +105,31 @@ class AuditPlugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        for fields in getattr(node, "workeroutput", {}).get(_WORKER_KEY, ()):
+        if (found := getattr(node, "workeroutput", {}).get(_WORKER_KEY)) is None:
+            self._lost_workers += 1
+            return
+        for fields in found["sites"]:
             self._sites.add(Site(**fields))
-        unfound = getattr(node, "workeroutput", {}).get(_HELPERS_KEY, self._helpers)
-        self._helpers = [name for name in self._helpers if name in unfound]
+        self._helpers = [name for name in self._helpers if name in found["helpers"]]
+        self._patches.unmeasured += found["unmeasured"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._settle(set())
         config: Any = self._config
         if is_worker(config):
-            config.workeroutput[_WORKER_KEY] = list(map(asdict, self._sites))
-            config.workeroutput[_HELPERS_KEY] = self._helpers
+            sites, unmeasured = list(map(asdict, self._sites)), self._patches.unmeasured
+            config.workeroutput[_WORKER_KEY] = {"sites": sites, "helpers": self._helpers, "unmeasured": unmeasured}
             return
+        self._was_cut_short = bool(session.shouldfail) or session.exitstatus == pytest.ExitCode.INTERRUPTED
         for file in self._files:
+            if not any(True for _ in self._sites) and file.exists():
+                self._kept.append(file)
+                continue
             try:
-                write_whole(file, _WRITERS[file.suffix.lower()](self._sites, config.rootpath).encode())
+                write_whole(file, _WRITERS[file.suffix.lower()](self._sites, config.rootpath, self._gaps()).encode())
             except OSError as error:
                 self._unwritten[file] = error
-        if self._fails_audit() or self._unwritten:
+        if self._audit_error() or self._unwritten:
             fail_run(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -128,22 +138,36 @@ class AuditPlugin:
             terminalreporter.line(line)
         if self._audits and not any(True for _ in self._sites):
             terminalreporter.line(_SAW_NOTHING, yellow=True)
-        for name in self._helpers:
-            terminalreporter.line(
-                f"mlnumerics_audit_helpers names {name}, but no module that was loaded has it", yellow=True
-            )
+        for gap in self._gaps():
+            terminalreporter.line(f"incomplete: {gap}", yellow=True)
         for file in self._files:
             if file in self._unwritten:
                 terminalreporter.line(
                     f"ERROR: cannot write {file}: {self._unwritten[file].strerror}", red=True, bold=True
                 )
+            elif file in self._kept:
+                terminalreporter.line(f"nothing was measured, so {file} is left as it was")
             else:
                 terminalreporter.line(f"report written to {file}")
-        if self._fails_audit():
-            terminalreporter.line("ERROR: --mlnumerics-audit-fail found vacuous calls", red=True, bold=True)
+        if error := self._audit_error():
+            terminalreporter.line(f"ERROR: --mlnumerics-audit-fail {error}", red=True, bold=True)
 
-    def _fails_audit(self) -> bool:
-        return self._config.option.mlnumerics_audit_fail and any(site.vacuous for site in self._sites)
+    def _gaps(self) -> list[str]:
+        """What the report lacks."""
+        gaps = [
+            f"mlnumerics_audit_helpers names {name}, but no module that was loaded has it" for name in self._helpers
+        ]
+        gaps += [f"workers that ended without their findings: {self._lost_workers}"] * bool(self._lost_workers)
+        gaps += ["the run stopped before its last test"] * self._was_cut_short
+        unmeasured = self._patches.unmeasured
+        return gaps + [f"calls that could not be measured, as on traced arrays: {unmeasured:,}"] * bool(unmeasured)
+
+    def _audit_error(self) -> str | None:
+        if not self._config.option.mlnumerics_audit_fail or self._config.option.collectonly:
+            return None
+        if any(site.vacuous for site in self._sites):
+            return "found vacuous calls"
+        return "cannot pass an incomplete audit" if self._helpers or self._lost_workers else None
 
 
 def _definition(item: pytest.Item) -> tuple[str, int]:

@@ -12,6 +12,7 @@ import pytest_mlnumerics
 
 from .._core import scope
 from .._core.private import convenience
+from .goldens import golden_path
 from .running import Running
 
 _TAKEN = pytest.StashKey[list[str]]()
@@ -67,16 +68,13 @@ def assert_golden() -> Callable[..., None]:
 
 def _assert_golden(tree: Any, name: str | None = None, **closeness: Any) -> None:
     __tracebackhide__ = True
-    from .._compare.golden import check_golden, golden_path
+    from .._compare.golden import check_golden
 
     running = scope.current
     if not isinstance(running, Running) or running.item is None:
         raise ValueError("assert_golden names its file after the running test; call it from a test")
-    chain = running.item.listchain()
-    # Not the node id, which moves with the root directory and gains a suffix under xdist's groups.
-    in_file = [node.name for node in chain if node.path == running.item.path][1:]
-    file = golden_path(running.item.path, "::".join(in_file), name)
+    file = golden_path(running.item, name)
     if file in running.goldens:
         raise ValueError(f"this test has already used the golden named {name!r}; give each call its own name")
-    running.goldens[file] = False
+    running.goldens[file] = None
     running.goldens[file] = check_golden(tree, file, closeness, update=running.config.option.mlnumerics_update)

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from . import outcomes
+from .goldens import Goldens
 from .markers import our_marks
 from .running import RUNNING, SHARED, Running, Shared
 from .settings import as_usage_error, names
@@ -20,7 +21,10 @@ def pytest_configure(config: pytest.Config) -> None:
     shared = config.stash[SHARED] = Shared()
     with as_usage_error("the pytest configuration"):
         lines, preset = config.getini("mlnumerics_tolerances"), config.getini("mlnumerics_preset")
-        shared.required = names([*config.option.mlnumerics_require, *config.getini("mlnumerics_require")])
+    with as_usage_error("--mlnumerics-require", required := _required(config)):
+        shared.required = names(required)
+    with as_usage_error("mlnumerics_check_dtype"):
+        shared.check_dtype = config.getini("mlnumerics_check_dtype")
     if lines or preset:
         from .tolerances import ini_layers
 
@@ -28,7 +32,12 @@ def pytest_configure(config: pytest.Config) -> None:
     stack = contextlib.ExitStack()
     stack.enter_context(Running(config).entered())
     config.add_cleanup(stack.close)
-    config.pluginmanager.register(Summary(config), "mlnumerics-summary")
+    config.pluginmanager.register(goldens := Goldens(config), "mlnumerics-goldens")
+    config.pluginmanager.register(Summary(config, goldens), "mlnumerics-summary")
+
+
+def _required(config: pytest.Config) -> list[str]:
+    return [*config.option.mlnumerics_require, *config.getini("mlnumerics_require")]
 
 
 def pytest_plugin_registered(plugin: object) -> None:
@@ -43,7 +52,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if config.stash[SHARED].required:
         from .requires import checked_names
 
-        with as_usage_error("--mlnumerics-require"):
+        with as_usage_error("--mlnumerics-require", _required(config)):
             config.stash[SHARED].required = checked_names(config.stash[SHARED].required)
     if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
         from .matrix import wanted
@@ -86,7 +95,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 def pytest_runtest_setup(item: pytest.Item) -> None:
     __tracebackhide__ = True
     if running := item.stash.get(RUNNING, None):
-        running.goldens.clear()  # of an earlier try, if a plugin reruns the test
+        running.goldens, running.is_passing = {}, True  # a plugin may rerun the test
         if running.marks:
             from .preparation import prepare
 
@@ -129,7 +138,18 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
             stack.enter_context(checking(item, running))
         with outcomes.TalliedExamples(running):
-            return (yield)
+            result = yield
+    outcomes.require_read_rejections(running)
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    result = yield
+    if running := item.stash.get(RUNNING, None):
+        outcomes.require_read_rejections(running)
+    return result
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

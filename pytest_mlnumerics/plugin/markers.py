@@ -14,7 +14,7 @@ from .._core.arguments import check_keywords
 Marks: TypeAlias = dict[str, list[pytest.Mark]]
 
 _LINES = (
-    "tolerance(rtol=None, atol=None, ulps=None, preset=None): the default tolerance of pytest-mlnumerics' checks",
+    "tolerance(rtol=None, atol=None, ulps=None, preset=None, check_dtype=None): defaults of pytest-mlnumerics' checks",
     "gradcheck(order=1, modes=None, atol=None, rtol=None, eps=None, seed=0): check the returned (f, args)",
     "devices(*names, framework=None): parametrize `device`; bare, the CPU and each kind of accelerator found",
     "dtypes(*names, framework=None): parametrize `dtype`; bare, the four usual floats",

@@ -25,8 +25,8 @@ def wanted(config: pytest.Config) -> dict[str, list[str]]:
     """The names that the command line leaves of each axis. An empty list leaves all."""
     found = {}
     for axis, namer in _NAMERS.items():
-        with as_usage_error(f"--mlnumerics-{axis}s"):
-            found[axis] = list(map(namer, names(config.getoption(f"mlnumerics_{axis}s"))))
+        with as_usage_error(f"--mlnumerics-{axis}s", given := config.getoption(f"mlnumerics_{axis}s")):
+            found[axis] = list(map(namer, names(given)))
     return found
 
 

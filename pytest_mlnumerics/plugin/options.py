@@ -32,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--mlnumerics-audit-fail", action="store_true", help="audit, and fail the run if a call is vacuous")
     parser.addini("mlnumerics_tolerances", "lines of 'dtype[@device] rtol=... atol=...'", "linelist")
     parser.addini("mlnumerics_preset", "the default tolerances: scaled, exact, torch or jax")
+    parser.addini("mlnumerics_check_dtype", "the default of check_dtype in comparisons", "bool", None)
     parser.addini("mlnumerics_audit_helpers", "the dotted names of the suite's own closeness assertions", "linelist")
     parser.addini("mlnumerics_require", "as --mlnumerics-require", "linelist")
 

@@ -32,7 +32,18 @@ class TalliedExamples:
             raise InconclusiveCheck(_inconclusive_text(running)) from None
 
 
+def require_read_rejections(running: Running) -> None:
+    __tracebackhide__ = True
+    for line, explanation in running.unread_rejections.items():
+        running.unread_rejections.clear()
+        pytest.fail(
+            f"allclose at {line} is false, and was never used; is `assert` missing?\n{explanation}", pytrace=False
+        )
+
+
 def annotate(report: pytest.TestReport, call: pytest.CallInfo[None], running: Running) -> None:
+    if call.excinfo:
+        running.unread_rejections.clear()  # the test ended before it could look
     if running.must_fail and call.excinfo:
         running.must_fail, report.outcome = False, "failed"
         vars(report).pop("wasxfail", None)
@@ -50,8 +61,6 @@ def annotate(report: pytest.TestReport, call: pytest.CallInfo[None], running: Ru
         facts["inconclusive"] = [len(running.inconclusive), running.examples]
     if report.when == "call" and running.left_out:
         facts["left_out"] = dict(running.left_out)
-    if report.when == "teardown" and any(running.goldens.values()):
-        facts["goldens"] = sum(running.goldens.values())
     if facts:
         vars(report)["mlnumerics"] = facts
 

@@ -18,7 +18,9 @@ def prepare(item: pytest.Item, running: Running) -> None:
     marks = running.marks
     running.must_fail = True
     try:
-        running.marker_layers = list(map(tolerances.marker_layer, marks.get("tolerance", ())))
+        running.marker_layers, running.check_dtype = tolerances.read_markers(
+            marks.get("tolerance", ()), running.check_dtype
+        )
         running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
         for mark in marks.get("guard_memory", ()):
             arguments(mark, ())

@@ -7,23 +7,22 @@ from typing import Any
 
 import pytest
 
+from .goldens import Goldens
 from .running import SHARED
 
 _MOST_NAMED = 8
 
 
 class Summary:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, goldens: Goldens) -> None:
+        self._config, self._goldens = config, goldens
         self._skips: collections.Counter[str] = collections.Counter()
         self._inconclusive: list[str] = []
         self._left_out: collections.Counter[str] = collections.Counter()
-        self._goldens = 0
         self._unmet: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         facts = getattr(report, "mlnumerics", {})
-        self._goldens += facts.get("goldens", 0)
         self._left_out.update(facts.get("left_out", {}))
         if "missing" in facts:
             self._skips[facts["missing"]] += 1
@@ -49,8 +48,7 @@ class Summary:
             counts = ", ".join(f"{name}: {count}" for name, count in self._left_out.most_common(_MOST_NAMED))
             more = f", and {len(self._left_out) - _MOST_NAMED} more" if len(self._left_out) > _MOST_NAMED else ""
             lines.append(f"left out of checks (each result's `skipped` says why): {counts}{more}")
-        if self._goldens:
-            lines.append(f"golden files written: {self._goldens}")
+        lines += self._goldens.lines()
         if lines or self._unmet:
             terminalreporter.section("mlnumerics")
         for line in lines:

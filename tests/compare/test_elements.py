@@ -108,8 +108,8 @@ def test_python_numbers_keep_their_value(make):
 
 def test_zeros_have_no_scale(make):
     with pytest.raises(AssertionError, match="pass atol"):
-        assert_close(make([1e-12]), make([0]))
-    assert_close(make([1e-12]), make([0]), atol=1e-9)
+        assert_close(make([1e-4]), make([0]))
+    assert_close(make([1e-4]), make([0]), atol=1e-3)
 
 
 def test_either_tolerance_alone_or_by_dtype(make):

@@ -3,11 +3,10 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 import torch
 
 from pytest_mlnumerics._compare import golden_file
-from pytest_mlnumerics._compare.golden import check_golden, golden_path
 from pytest_mlnumerics._core import dtypes
 
 VERSION_1 = {
@@ -24,14 +23,14 @@ def file(tmp_path):
     return tmp_path / "goldens" / "it.safetensors"
 
 
-def test_a_file_of_version_1_opens_whole():
+def test_a_file_of_version_1_opens_whole(check_golden):
     stored = Path(__file__).with_name("version_1.safetensors")
     check_golden(VERSION_1, stored, {"preset": "exact"}, update=False)
     with pytest.raises(AssertionError, match=r"\['step'\]"):
         check_golden({**VERSION_1, "step": 8}, stored, {}, update=False)
 
 
-def test_only_an_update_writes(file):
+def test_only_an_update_writes(check_golden, file):
     with pytest.raises(AssertionError, match="--mlnumerics-update"):
         check_golden([torch.ones(2)], file, {}, update=False)
     assert not file.parent.exists()
@@ -46,14 +45,14 @@ def test_only_an_update_writes(file):
 
 @pytest.mark.parametrize("name", [*dtypes.FLOATS, *dtypes.NARROW_FLOATS, *dtypes.COMPLEX, "uint64", "int4", "bool"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 2)])
-def test_every_dtype_round_trips(file, name, shape):
+def test_every_dtype_round_trips(check_golden, file, name, shape):
     values = np.resize([1, 2, 4, 4], shape).astype(dtypes.as_dtype(name).numpy).T
     check_golden(values, file, {}, update=True)
     (stored,) = golden_file.read(file).values()
     assert (stored.dtype, stored.shape, stored.tobytes()) == (values.dtype, values.shape, values.tobytes())
 
 
-def test_a_file_from_torch_checks_jax(file):
+def test_a_file_from_torch_checks_jax(check_golden, file):
     check_golden({"y": torch.tensor([0.1, 2]).bfloat16()}, file, {}, update=True)
     check_golden({"y": jnp.array([0.1, 2], "bfloat16")}, file, {}, update=False)
     with pytest.raises(AssertionError, match="dtypes differ"):
@@ -72,7 +71,7 @@ def test_a_file_from_torch_checks_jax(file):
         (lambda content: content.replace(b'version\\": 1', b'version\\": 2'), "newer"),
     ],
 )
-def test_a_bad_file_is_an_error_and_is_left_alone(file, spoil, message, update):
+def test_a_bad_file_is_an_error_and_is_left_alone(check_golden, file, spoil, message, update):
     check_golden(torch.ones(2), file, {}, update=True)
     file.write_bytes(spoiled := spoil(file.read_bytes()))
     with pytest.raises(ValueError, match=message):
@@ -80,7 +79,7 @@ def test_a_bad_file_is_an_error_and_is_left_alone(file, spoil, message, update):
     assert file.read_bytes() == spoiled
 
 
-def test_what_could_never_pass_is_not_stored(file):
+def test_what_could_never_pass_is_not_stored(check_golden, file):
     with pytest.raises(AssertionError, match="equal_nan"):
         check_golden(torch.tensor([np.nan]), file, {}, update=True)
     with pytest.raises(TypeError, match="cannot hold"):
@@ -88,8 +87,18 @@ def test_what_could_never_pass_is_not_stored(file):
     assert not file.exists()
 
 
-def test_any_test_id_gets_its_own_safe_name(tmp_path):
-    ids = ["t[a/b]", "t[a-b]", "t[A-b]", "t[../../x]", "t[\0:*]", "t[" + "é" * 500 + "]", "t[" + "x" * 500 + "]"]
-    files = [golden_path(tmp_path / "test_it.py", test_id, name) for test_id in ids for name in (None, "", "x")]
-    assert len({file.name.lower() for file in files}) == len(files)
-    assert all(file.parent == tmp_path / "goldens" / "test_it" and len(file.name) < 110 for file in files)
+def test_an_update_writes_only_what_no_longer_matches(check_golden, file):
+    values = np.float32([1, 2, 3])
+    assert check_golden(values, file, {}, update=True)
+    assert not check_golden(values * np.float32(1 + 2e-7), file, {}, update=True)
+    assert check_golden(values * np.float32(1 + 2e-7), file, {"preset": "exact"}, update=True)
+    assert check_golden(values.astype(np.float64), file, {}, update=True)
+
+
+@pytest.mark.parametrize(
+    "metadata", [None, {"pytest-mlnumerics": "[" * 100_000}, {"pytest-mlnumerics": "[]"}], ids=["none", "deep", "list"]
+)
+def test_a_file_with_other_metadata_is_called_damaged(check_golden, tmp_path, metadata):
+    safetensors.numpy.save_file({}, file := tmp_path / "it.safetensors", metadata)
+    with pytest.raises(ValueError, match="is damaged"):
+        check_golden(1.0, file, {}, update=False)

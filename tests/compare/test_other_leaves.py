@@ -10,7 +10,6 @@ from flax import nnx
 
 from pytest_mlnumerics import allclose, assert_close, check_reference, objects_are_equal, tolerance
 from pytest_mlnumerics._compare import golden_file
-from pytest_mlnumerics._compare.golden import check_golden
 
 
 class Plain:
@@ -57,7 +56,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
-def test_values_are_compared_by_tolerance_everywhere(kind, tmp_path):
+def test_values_are_compared_by_tolerance_everywhere(check_golden, kind, tmp_path):
     wrap, x = WRAPPERS[kind], np.array([3.0, 0, 1])
     near, far, file = x + 1e-13, x * 1.01, tmp_path / "golden.safetensors"
     assert_close(wrap(near), wrap(x))
@@ -87,7 +86,7 @@ def test_labels_are_exact_and_columns_pair_by_name():
     assert allclose(series, {0.5: 1.0, 1.5: 2.0})
 
 
-def test_a_golden_that_holds_a_series_label_by_label_still_serves(tmp_path):
+def test_a_golden_that_holds_a_series_label_by_label_still_serves(check_golden, tmp_path):
     file = tmp_path / "golden.safetensors"
     file.write_bytes(golden_file.encode({"['a']": np.array(1.0), "['b']": np.array(2.0)}))
     assert not check_golden(pd.Series({"a": 1.0, "b": 2.0}), file, {}, update=False)
@@ -129,7 +128,7 @@ def test_a_fill_of_either_sign_sets_no_scale(sign):
     assert_close(a.flip(1) @ a.flip(1).T, a @ a.T)
 
 
-def test_ignore(tmp_path):
+def test_ignore(check_golden, tmp_path):
     ours, theirs = {"w": np.ones(2), "log": {"step": 1}, "time": 3.0}, {"w": np.ones(2), "log": {"step": 2}}
     ignore, file = ['["log"]', "['time']"], tmp_path / "golden.safetensors"
     assert_close(ours, theirs, ignore=ignore)

@@ -27,7 +27,7 @@ def test_every_spelling_is_one_dtype(name, spellings):
 @pytest.mark.parametrize(
     ("dtype", "preset", "expected"),
     [
-        ("float64", None, Tolerance(1e-9)),
+        ("float64", None, Tolerance(1e-7)),
         ("float32", None, Tolerance(1e-5)),
         ("complex64", None, Tolerance(1e-5)),
         ("float16", "scaled", Tolerance(2e-3)),

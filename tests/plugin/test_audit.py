@@ -29,7 +29,7 @@ def test_numpy():
     assert np.allclose([[1, 2], [1, 2]], [1, 2], 0.5)  # loose
 
 def test_torch():
-    torch.testing.assert_close({"a": [t, 1e-9 * t]}, {"a": [t, 1e-9 * t]})  # sound
+    torch.testing.assert_close({"a": [t + 0, 1e-9 * t]}, {"a": [t, 1e-9 * t]})  # vacuous
     torch.testing.assert_close(1e-7 * t, 1.01e-7 * t)  # vacuous
     torch.testing.assert_close((t * 1.01).bfloat16(), t.bfloat16(), rtol=0, atol=5.0)  # vacuous
     torch.testing.assert_close(t + 1.05e-5, t)  # tight
@@ -77,7 +77,7 @@ def test_planted_assertions_get_exactly_their_findings(audit, workers):
 def test_a_suggestion_pasted_in_passes_and_is_sound(audit):
     lines = PLANTED.strip().splitlines()
     suggested = [site for site in audit(PLANTED)[1] if site["suggestion"]]
-    assert len(suggested) == 10
+    assert len(suggested) == 11
     for site in suggested:
         call = re.sub(r", ([ar]tol=[^,)]+|0\.5)", "", lines[site["line"] - 1].partition(")  #")[0])
         lines[site["line"] - 1] = "{}, rtol={rtol}, atol={atol})".format(call, **site["suggestion"])
@@ -165,7 +165,7 @@ OURS = """
     def test_passing():
         assert type(np.allclose).__name__ != "Watcher"
         assert_close(x * 1.005, x, rtol=0.01, atol=0)
-        assert_close(x, x, atol=0.5)
+        assert_close(x + 0, x, atol=0.5)
         check_reference(torch.sin, torch.sin, torch.ones(3))
 
     @pytest.mark.gradcheck

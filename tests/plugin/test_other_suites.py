@@ -23,17 +23,17 @@ def test_each_kind_of_assertion_is_measured_at_the_tests_line(run, pytester):
     source = """
         import chex, numpy as np, pytest, torch
         from pytest_mlnumerics import assert_close
-        def wrapper(x): np.testing.assert_allclose(x, x, atol=1e-6)
+        def wrapper(x): np.testing.assert_allclose(x + 0, x, atol=1e-6)
         @pytest.mark.parametrize("size", [SIZE])
         def test_it(size):
             x = np.full(2, size)
             wrapper(x)
-            assert np.isclose(x, x).all()
+            assert np.isclose(x + 0, x).all()
             assert torch.isclose(torch.tensor(x), torch.tensor(x)).all()
             assert {"a": size} == pytest.approx({"a": size})
-            np.testing.assert_array_almost_equal(x, x)
-            chex.assert_trees_all_close({"x": x}, {"x": x}, atol=1e-6)
-            assert_close(x, x, atol=1e-6)
+            np.testing.assert_array_almost_equal(x + 0, x)
+            chex.assert_trees_all_close({"x": x + 0}, {"x": x}, atol=1e-6)
+            assert_close(x + 0, x, atol=1e-6)
     """
     for size, finding in (("1e-13", "vacuous"), ("1.0", "sound")):
         result, sites = audit(run, pytester, source.replace("SIZE", size), "--mlnumerics-audit-fail")
@@ -52,10 +52,10 @@ def test_a_suites_own_helpers_are_judged_by_calling_them_again(run, pytester):
             def near(self, a, b): return bool(np.abs(a - b).max() < 0.5)
             def test_it(self, capsys):
                 x = np.ones(3)
-                near("a", x, x, 2)
-                near("b", x, x, 0.5)
-                near("c", x, x, 1e-3)
-                assert self.near(x, x) and not self.near(x, -x)
+                near("a", x, x + 0, 2)
+                near("b", x, x + 0, 0.5)
+                near("c", x, x + 0, 1e-3)
+                assert self.near(x + 0, x) and not self.near(x, -x)
                 assert capsys.readouterr().out.count("called") == 3
     """
     result, sites = audit(run, pytester, source)
@@ -111,9 +111,7 @@ def test_the_allclose_fixture_takes_the_keywords_of_pytest_allclose(allclose, re
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
-    file, abandoned = tmp_path / "report.json", tmp_path / f".{'0' * 32}.tmp"
-    abandoned.touch()
-    os.utime(abandoned, (0, 0))
+    file = tmp_path / "report.json"
     files.write_whole(file, b"old")
     monkeypatch.setattr(os, "fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -122,14 +120,22 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_draft(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "text", ["cuda,amp", " cuda ; amp", "cuda;amp  # both", "cuda\namp ; needed on the runner", '["cuda", "amp"]']
+    "text",
+    [
+        "cuda,amp",
+        " cuda ; amp",
+        "cuda,\xa0amp",
+        "cuda;amp  # both",
+        "cuda\namp # needed on the runner's card",
+        '["cuda", "amp"]',
+    ],
 )
 def test_names_as_people_type_them(text):
     assert names([text]) == ["cuda", "amp"]
 
 
 @pytest.mark.parametrize(
-    "text", ["FP32@CUDA RTOL = 1e-3 ; atol=0", "float32 @ cuda: rtol=1e-3, atol=0 ; for a card with TF32"]
+    "text", ["FP32@CUDA RTOL = 1e-3 ; atol=0", "float32 @ cuda: rtol=1e-3, atol=0 # for a card with TF32"]
 )
 def test_tolerances_as_people_type_them(text):
     found, clean = (ini_layers([line], "")[0] for line in (text, "float32@cuda rtol=1e-3 atol=0"))
@@ -139,8 +145,9 @@ def test_tolerances_as_people_type_them(text):
 
 def test_a_broken_private_interface_costs_one_convenience(monkeypatch, assert_close):
     monkeypatch.setattr(private, "_lost", set())
-    monkeypatch.delattr(sys.modules["hypothesis.control"], "currently_in_test_context")
-    with pytest.warns(RuntimeWarning, match="can no longer tell whether it runs under Hypothesis"):
+    monkeypatch.setattr(sys.modules["hypothesis.control"], "currently_in_test_context", lambda: True)
+    monkeypatch.delattr(sys.modules["hypothesis.control"], "current_build_context")
+    with pytest.warns(RuntimeWarning, match="can no longer reach Hypothesis's running example"):
         assert_close(1.0, 1.0)
     assert_close(1.0, 1.0)
 
@@ -174,3 +181,20 @@ def test_a_registered_backend(run, pytester):
 def test_what_a_card_can_do(describe_machine, machine, dtype, native):
     describe_machine(machine)
     assert available("dtype", dtype, "cuda") == native and available("cuda") == (machine in ("H100", "B200"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mlnumerics_require = cpu ; needed on the runner",
+        "mlnumerics_require = cpu ; the runner's",
+        "mlnumerics_tolerances = float32 rtol=1e-3 ; for a card with TF32",
+        "mlnumerics_preset = torch ; for now",
+        "mlnumerics_audit_helpers = lib.check ; our own",
+    ],
+)
+def test_a_comment_after_a_semicolon_says_to_use_a_hash(run, pytester, line):
+    pytester.makeini(f"[pytest]\n{line}")
+    result = run("def test_it(): pass", "--mlnumerics-audit")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*use `#` for a comment"])

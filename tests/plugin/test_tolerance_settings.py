@@ -145,3 +145,57 @@ def test_assert_allclose_shows_the_whole_report(run, args):
     result.assert_outcomes(failed=4)
     result.stdout.fnmatch_lines([f"*likely cause*factor of {k}" for k in (2, 3, 4)])
     result.stdout.no_fnmatch_line("*factor of 5")
+
+
+@pytest.mark.parametrize(("ini", "expected"), [("", (False, True)), ("False", (True, True)), ("true", (False, False))])
+def test_the_default_of_check_dtype(run, pytester, ini, expected):
+    pytester.makeini(f"[pytest]\nmlnumerics_check_dtype = {ini}" if ini else "[pytest]")
+    source = f"""
+        import numpy as np, pytest
+        from pytest_mlnumerics import allclose, assert_close, objects_are_equal
+
+        def verdicts(**options):
+            pair = np.ones(2, "f"), np.ones(2)
+            assert not objects_are_equal(*pair)
+            try:
+                assert_close(*pair, **options)
+            except AssertionError:
+                return False, bool(allclose(*pair, **options))
+            return True, bool(allclose(*pair, **options))
+
+        def test_ini():
+            assert verdicts() == {expected}
+
+        @pytest.mark.tolerance(check_dtype=True)
+        class TestMarked:
+            def test_class(self):
+                assert verdicts() == (False, False) and verdicts(check_dtype=False) == (True, True)
+
+            @pytest.mark.tolerance(check_dtype=False)
+            def test_own(self):
+                assert verdicts() == (True, True)
+    """
+    run(source).assert_outcomes(passed=3)
+
+
+def test_a_false_allclose_that_nobody_looks_at_fails_its_test(run):
+    source = """
+        import pytest
+        from pytest_mlnumerics import allclose
+
+        @pytest.fixture
+        def rejection():
+            return allclose(1.0, 2.0)
+
+        def test_dropped():
+            allclose([1.0, 2.0], [1.0, 3.0])
+
+        def test_kept(request):
+            request.node.result = allclose(1.0, 2.0)
+
+        def test_looked_at(rejection):
+            assert not rejection and not allclose(1.0, 2.0)
+    """
+    result = run(source)
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["allclose at *test_it.py:9 is false, and was never used*", "1 of 2 leaves differ"])

@@ -12,7 +12,7 @@ import torch
 from ..._core.dtypes import Array, DType, as_dtype
 from ..._core.layouts import Layout
 from ..._core.private import convenience
-from ..._core.trees import Node
+from ..._core.trees import Node, plain_object
 from ..numpy.storage import HOST
 from ..protocols import Arrays, View
 from .storage import TENSORS
@@ -149,6 +149,8 @@ class TorchArrays(Arrays):
                 dict(enumerate(value.unbind())),
                 lambda parts: torch.nested.as_nested_tensor(parts, layout=value.layout),
             )
+        if isinstance(value, torch.nn.Sequential) and (node := plain_object(value)):
+            return node._replace(static=f"layers in the order {', '.join(node.children['_modules'])}")
         registered = None
         with convenience("open the containers that are registered with torch"):
             registered = importlib.import_module("torch.utils._pytree").SUPPORTED_NODES.get(type(value))

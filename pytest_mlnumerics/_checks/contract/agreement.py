@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..._compare.engine import make_options
+from ..._compare.options import make_options
 from ..._compare.report import details, summary
 from ..._execution.keys import Key, Results
 from ..._execution.leaves import coarsest, differing_bits
@@ -64,7 +64,7 @@ class Contract:
         dtype = coarsest([*self.case.program.inputs, *found.values()])
         standard = replace(
             own_standard(dtype),
-            allowance=lambda y: Allowance(dtype, make_options().tolerance(dtype, y.device or "cpu")),
+            allowance=lambda y: Allowance(dtype, make_options().for_check().tolerance(dtype, y.device or "cpu")),
         )
         expected = Expectation(Run(self.case.program, None, self.case.seeds), self.plain)
         findings = judge({key: found[key] for key in changes}, expected, standard)

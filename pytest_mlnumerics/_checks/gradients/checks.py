@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ... import _backends
-from ..._compare.engine import compare, make_options
+from ..._compare.engine import compare
 from ..._compare.margin import Margin
+from ..._compare.options import make_options
 from ..._compare.report import report
 from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
@@ -168,7 +169,7 @@ def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err
         plan, returned = first_supported([way, replace(way, framework="jax", convert=True)][: 1 + in_jax], with_rule)
         result = _run(name, title, plan, GradientCheck(settings, 1, (mode,)))
         expected = {name: y.values for name, y in plan.first.outputs.items()}
-        options = make_options(settings.rtol, settings.atol, check_dtype=False)
+        options = make_options(settings.rtol, settings.atol, check_dtype=False).for_check()
         if (comparison := compare(returned, expected, options)).mismatches:
             raise AssertionError(report(comparison, f"{title}: the rule's own output is not f's"))
         return replace(result, skipped=counted(result.skipped))

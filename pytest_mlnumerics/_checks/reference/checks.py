@@ -11,7 +11,7 @@ from typing import Any
 from ... import _backends
 from ..._capabilities import machine
 from ..._capabilities.requirements import autocast_dtype, on_device
-from ..._compare.engine import options_from_keywords
+from ..._compare.options import options_from_keywords
 from ..._core import scope
 from ..._core.arguments import check_name, checked_flag, checked_grads, checked_int, checked_number
 from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, as_precision
@@ -169,6 +169,7 @@ def _terms(
     if "check_device" in closeness:
         raise TypeError("check_device has no effect in a check, whose reference may run elsewhere; leave it out")
     (options, err_msg), factor = options_from_keywords(closeness), checked_number("factor", factor)
+    options = options.for_check()
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
     if is_explicit and (precision is not None or factor != 2):
         raise ValueError(

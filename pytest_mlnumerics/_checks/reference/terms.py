@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..._compare.engine import Options
+from ..._compare.options import Options
 from ..._core.dtypes import DType, coarser
 from ..._core.tolerances import resolve
 from ..._execution.leaves import Leaf, coarsest
