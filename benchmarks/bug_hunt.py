@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from tables import print_table
 
-from pytest_mlnumerics.strategies import indices, masks, offsets, shapes, tensors
+from pytest_mlnumerics.strategies import indices, masks, offsets, operands, shapes, tensors
 
 SEEDS, EXAMPLES = 10, 100
 
@@ -96,7 +96,35 @@ def random_covariance():
     return factor @ factor.T / 12
 
 
+def brightened(image, clips):
+    brighter = image * 1.2
+    return brighter.clamp(max=255).floor() if clips else brighter.floor() % 256
+
+
+def one_pass_deviation(x):
+    return (x.square().mean(1) - x.mean(1).square()).clamp_min(0).sqrt().double() / x.double().std(1, correction=0)
+
+
+def of_ordinary_size(x):
+    """NaN, which is not judged, for the rows on which a variance overflows or is zero for other reasons."""
+    spread, size = x.double().std(1), x.abs().amax(1)
+    return torch.where((size < 1e4) & (spread > size / 2000) & (size > 0.1), 1.0, torch.nan)
+
+
+def added_by_repeating(pair):
+    """It takes the smaller operand for a suffix of the larger, and so mishandles an inner side of 1."""
+    shape = torch.broadcast_shapes(*(x.shape for x in pair))
+    return sum(x.flatten().repeat(shape.numel() // x.numel()).view(shape) for x in pair)
+
+
 # The strategy, and what people write without it.
+HEADS = (
+    operands("b h t d", dims={"t": 256, "d": 64}).map(lambda args: args[0][..., :2, :2]),
+    lambda: torch.randn(1, 1, 2, 2),
+)
+IMAGES = tensors((8, 8), min_value=0, max_value=255), lambda: torch.rand(8, 8)
+ROWS = tensors((4, 64), values="edge"), lambda: torch.randn(4, 64)
+PAIRS = operands("... d, ... d", broadcast=True), lambda: (torch.randn(2, 3, 4), torch.randn(4))
 OFFSETS = (
     offsets(24, allow_empty=True),
     lambda: torch.cat([torch.tensor([0, 24]), 1 + torch.randperm(23)[:3]]).sort()[0],
@@ -132,6 +160,14 @@ STRUCTURED = {
         lambda a: log_determinant(a, 0),
         lambda a: log_determinant(a, 1e-7),
     ),
+    "batch and head strides swapped, at realistic sizes": (
+        HEADS,
+        torch.clone,
+        lambda x: x.transpose(0, 1).reshape(x.shape),
+    ),
+    "a pixel that wraps around": (IMAGES, lambda x: brightened(x, True), lambda x: brightened(x, False)),
+    "a variance in one pass": (ROWS, of_ordinary_size, one_pass_deviation),
+    "broadcasting by repetition": (PAIRS, sum, added_by_repeating),
     "the logarithm of a probability of 0": (PROBABILITIES, lambda p: torch.special.entr(p).sum(1), entropy),
 }
 

@@ -42,6 +42,7 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _MOST_SEQUENCES = 32
+_FOR_EACH = ("dtype", "values", "min_value", "max_value")
 _KINDS = {
     "floating": _dtypes.FLOATS,
     "float8": tuple(name for name in _dtypes.NARROW_FLOATS if name.startswith("float8")),
@@ -89,10 +90,9 @@ def tensors(
 ) -> st.SearchStrategy[Any]:
     """Dense, varied arrays that shrink to small shapes and simple values.
 
-    `shape`, `dtype`, `device`, `layout` and `requires_grad` each take a value or a strategy. `values="edge"`
-    mixes in zeros, ties, subnormals and extremes; `values` may also be "positive_definite", "orthogonal",
-    "probabilities" or "sorted". Bounds are rounded inward, and hold for each part of a
-    complex number.
+    `shape`, `dtype`, `device`, `layout` and `requires_grad` take a value or a strategy, as each side of a shape does.
+    `values="edge"` mixes in zeros, ties, subnormals and extremes; `values` may also be "positive_definite",
+    "orthogonal", "probabilities" or "sorted". Bounds are rounded inward, and hold for each part of a complex number.
     """
     request = drawing.Request(
         dtype,
@@ -109,6 +109,7 @@ def tensors(
         allow_infinity=allow_infinity,
         unique=unique,
     )
+    shape = drawing.with_drawn_sides(shape)
     if shape is not None and not isinstance(shape, st.SearchStrategy):
         request.check_shape(shape)
 
@@ -131,29 +132,38 @@ def jax_arrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> 
 
 @_lazy
 def operands(
-    signature: str, dtype: Any = "float32", *, dims: Mapping[str, Any] | None = None, **as_tensors: Any
+    signature: str,
+    dtype: Any = "float32",
+    *,
+    dims: Mapping[str, Any] | None = None,
+    broadcast: bool = False,
+    **as_tensors: Any,
 ) -> st.SearchStrategy[Any]:
     """A tuple of arrays with linked sizes, on one device: `operands("b t d, d h")`.
 
     A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
-    `dims` maps a name to an int, a `(low, high)` pair or a strategy. A tuple for `dtype` or `values` has one
-    entry for each operand.
+    `dims` maps a name to an int, a `(low, high)` pair or a strategy. With `broadcast`, the dimensions of `...` differ
+    and broadcast. A tuple for `dtype`, `values`, `min_value` or `max_value` has one entry for each operand.
     """
     check_keywords(as_tensors, list(inspect.signature(tensors).parameters)[2:])
-    parsed = sizes.parse_signature(signature)
-    each = (
-        _for_each(name, x, len(parsed))
-        for name, x in (("dtype", dtype), ("values", as_tensors.pop("values", "typical")))
-    )
-    requests = [drawing.Request(own, values=values, **as_tensors) for own, values in zip(*each, strict=True)]
-    linked = functools.cache(functools.partial(sizes.linked_shapes, parsed, dims))
-    linked(sizes.DEFAULT_ELEMENTS)  # checks `dims` now
+    parsed, given = sizes.parse_signature(signature), {"dtype": dtype, **as_tensors}
+    each = {name: _for_each(name, given[name], len(parsed)) for name in _FOR_EACH if name in given}
+    requests = []
+    for position in range(len(parsed)):
+        own = given | {name: entries[position] for name, entries in each.items()}
+        for end in ("min", "max"):
+            if own.get(f"{end}_value") is None and any(bound is not None for bound in each.get(f"{end}_value", ())):
+                own.pop(f"exclude_{end}", None)  # it is for the operands that have the bound
+        requests.append(drawing.Request(**own))
+    shapes_within = functools.partial(sizes.linked_shapes, parsed, dims, broadcast=checked_flag("broadcast", broadcast))
+    linked = functools.cache(shapes_within)
+    linked(recipe.MOST_ELEMENTS)  # checks `dims` now
 
     @st.composite
     def operand_tuple(draw: st.DrawFn) -> tuple[Any, ...]:
         shared: dict[int, Any] = {}
         common = [request.draw_common(draw, shared) for request in requests]
-        drawn = draw(linked(min(drawing.room(elements) for elements, _ in common)))
+        drawn = draw(linked(min(drawing.limit(elements) for elements, _ in common)))
         with recipe.as_invalid_argument():
             drawn = list(map(recipe.checked_shape, drawn))
         return tuple(r.draw_array(draw, shape, *both) for r, shape, both in zip(requests, drawn, common, strict=True))
@@ -192,7 +202,14 @@ def offsets(
 
     @st.composite
     def boundaries(draw: st.DrawFn) -> Any:
-        cuts = sorted(draw(st.sets(st.integers(1, total - 1), max_size=_MOST_SEQUENCES))) if total > 1 else []
+        count = sizes.draw_side(draw, 0, min(total - 1, _MOST_SEQUENCES))
+        # Each cut is drawn among the places that are left, so that none is drawn twice.
+        cuts: list[int] = []
+        for _ in range(count):
+            place = draw(st.integers(1, total - 1 - len(cuts)))
+            for cut in cuts:
+                place += cut <= place
+            cuts = sorted([*cuts, place])
         found = [0, *cuts, total]
         if empty:
             found = sorted(found + draw(st.lists(st.sampled_from(found), max_size=3)))
@@ -213,22 +230,22 @@ def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) 
     leaf.validate()
 
     @st.composite
-    def tree(draw: st.DrawFn, most: int, depth: int) -> Any:
-        kind = draw(st.sampled_from([None, list, tuple, dict])) if depth < 4 else None
-        if kind is None:
+    def tree(draw: st.DrawFn, leaves: int, depth: int) -> Any:
+        kind = draw(st.sampled_from([None, list, tuple, dict] if leaves == 1 else [list, tuple, dict]))
+        if kind is None or (leaves == 1 and depth >= 4):
             return draw(leaf)
-        count = draw(st.integers(1, min(most, 4)))
-        children = [draw(tree((most + position) // count, depth + 1)) for position in range(count)]
+        count = draw(st.integers(1 + (leaves > 1 and depth >= 2), min(leaves, 4)))
+        children = [draw(tree((leaves + position) // count, depth + 1)) for position in range(count)]
         return dict(zip("abcd", children, strict=False)) if kind is dict else kind(children)
 
-    return tree(max_leaves, 0)
+    return st.composite(sizes.draw_side)(1, max_leaves).flatmap(lambda leaves: tree(leaves, 0))
 
 
 @_lazy
 def shapes(
-    *, min_dims: int = 0, max_dims: int = 4, min_side: int = 1, max_side: int | None = None
+    *, min_dims: int = 0, max_dims: int | None = None, min_side: int = 1, max_side: int | None = None
 ) -> st.SearchStrategy[Any]:
-    """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours (default: up to 129)."""
+    """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours (default: up to 4 of 129)."""
     return sizes.shape_strategy(min_dims, max_dims, min_side, max_side)
 
 

@@ -347,5 +347,8 @@ class Runtime(ABC):
     def x64(self, enabled: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def default_dtype(self, dtype: DType) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
     def tf32(self, enabled: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()

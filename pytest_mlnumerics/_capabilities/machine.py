@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .. import _backends
 from .._backends.protocols import Device, Runtime
+from .._core import scope
 from .._core.arguments import check_name, unknown
 
 KINDS = ("cpu", "cuda", "mps", "xpu", "tpu")
@@ -102,7 +103,8 @@ class Machine:
         self._frameworks: dict[str, Framework] = {}
 
     def framework(self, name: str | None) -> Framework:
-        """None means torch if it is installed, else JAX."""
+        """None means the suite's setting, or else torch if it is installed, else JAX."""
+        name = scope.current.framework if name is None else name
         if name is None:
             name = "jax" if self.framework("jax").installed and not self.framework("torch").installed else "torch"
         check_name("framework", name, _backends.FRAMEWORKS)

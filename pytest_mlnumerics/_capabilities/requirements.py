@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import inspect
-import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -33,13 +34,21 @@ class Requirement:
     capabilities: tuple[str, ...]  # the first names it; it cannot be met without the others
     needs: str
     check: Callable[[Machine], object]
+    reason: str | None = None  # the test's own
 
     def problem(self, on: Machine) -> str | None:
         try:
             self.check(on)
         except Missing as found:
-            return f"needs {self.needs}; found {found}"
+            return self.with_reason(f"needs {self.needs}; found {found}")
         return None
+
+    def with_reason(self, text: str) -> str:
+        return f"{text} ({self.reason})" if self.reason else text
+
+    @property
+    def needs_accelerator(self) -> bool:
+        return "gpu" in self.capabilities or "tpu" in self.capabilities
 
 
 def available(name: str, /, *args: Any, **kwargs: Any) -> bool:
@@ -60,7 +69,7 @@ def requirement(name: str, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
         return Requirement((name,), name, lambda _: _check_custom(name, custom[name]))
     check_name("capability", name, [*BUILT_IN, *custom])
     signature = inspect.signature(BUILT_IN[name])
-    check_keywords(kwargs, [*signature.parameters, "absent"])
+    check_keywords(kwargs, [*signature.parameters, "absent", "reason"])
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -112,17 +121,19 @@ def _jax(version: str | None = None) -> Requirement:
 def _cuda(
     *, count: int = 1, capability: Any = None, memory_gb: float | None = None, framework: str | None = None
 ) -> Requirement:
-    least = None if capability is None else _capability(capability)
+    allowed = None if capability is None else _capabilities(capability)
     memory = None if memory_gb is None else checked_number("memory_gb", memory_gb)
     counted = _accelerators("cuda", ("cuda",), count, framework)
 
     def check(on: Machine) -> None:
         counted.check(on)
-        if least is None and memory is None:
+        if allowed is None and memory is None:
             return  # reading the details would initialise CUDA
         devices = on.framework(framework).details("cuda")
         suitable = [
-            d for d in devices if (d.capability or (0, 0)) >= (least or (0, 0)) and (d.memory_gb or 0) >= (memory or 0)
+            d
+            for d in devices
+            if (allowed is None or _dotted(d.capability or (0, 0)) in allowed) and (d.memory_gb or 0) >= (memory or 0)
         ]
         if len(suitable) < count:
             raise Missing(
@@ -130,7 +141,12 @@ def _cuda(
             )
 
     extras = " and ".join(
-        text for text, on in ((f"capability {_dotted(least)}", least), (f"{memory_gb} GB", memory)) if on
+        text
+        for text, on in (
+            (f"capability {str(allowed).removeprefix('>=')}", allowed is not None),
+            (f"{memory_gb} GB", memory),
+        )
+        if on
     )
     return Requirement(counted.capabilities, f"{counted.needs} with {extras}" if extras else counted.needs, check)
 
@@ -187,13 +203,25 @@ def _api(name: str) -> Requirement:
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise ValueError(f"{name!r} is not a dotted name; write one like 'torch.Tensor.detach_'")
 
-    def check(_: Machine) -> None:
-        try:
-            pkgutil.resolve_name(name)
-        except Exception as error:
-            raise Missing(f"that looking it up fails with {type(error).__name__}: {error}") from None
+    return Requirement(("api",), name, lambda _: _look_up(name))
 
-    return Requirement(("api",), name, check)
+
+def _look_up(name: str) -> None:
+    """Only a name that is not there is `Missing`. A module that fails to import is the suite's news."""
+    found, parts = None, name.split(".")
+    for count, part in enumerate(parts, 1):
+        so_far = ".".join(parts[:count])
+        if count > 1 and hasattr(found, part):
+            found = getattr(found, part)
+        elif count > 1 and not hasattr(found, "__path__"):
+            raise Missing(f"that there is no {so_far}")
+        else:
+            try:
+                found = importlib.import_module(so_far)
+            except ModuleNotFoundError as error:
+                if not f"{so_far}.".startswith(f"{error.name}."):
+                    raise
+                raise Missing(f"that there is no {so_far}") from None
 
 
 BUILT_IN: dict[str, Callable[..., Requirement]] = {
@@ -236,12 +264,17 @@ def _check_dtype(framework: Framework, dtype: DType, device: str) -> None:
         raise Missing(f"a TPU, which emulates {dtype}")
 
 
-def _capability(value: Any) -> tuple[int, int]:
+def _capabilities(value: Any) -> SpecifierSet:
+    """The lowest that works, or a range."""
     text = ".".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-    found = re.fullmatch(r"(?:>=)?\s*([12]?\d)(?:\.(\d))?", text)
-    if found is None:
-        raise ValueError(f"{value!r} is not a compute capability; write the lowest that works, like (8, 0) or '8.0'")
-    return int(found[1]), int(found[2] or 0)
+    parts = [re.fullmatch(r"\s*([<>=!]=|[<>])?\s*([12]?\d)(\.[\d*])?\s*", part) for part in text.split(",")]
+    if all(part and (part[1] or len(parts) == 1) for part in parts):
+        with contextlib.suppress(InvalidSpecifier):
+            return SpecifierSet(",".join(f"{x[1] or '>='}{x[2]}{x[3] or '.0'}" for x in filter(None, parts)))
+    raise ValueError(
+        f"{value!r} is not a compute capability; write the lowest that works, like (8, 0) or '8.0',"
+        " or a range like '>=9.0,<10'"
+    )
 
 
 def _dotted(capability: tuple[int, int] | None) -> str:

@@ -30,6 +30,7 @@ class Scope:
 
     is_test = False
     recording = False
+    framework: str | None = None  # the default of that keyword in the markers, if a setting gives one
     check_dtype: bool | None = None  # the default of that keyword, if a setting gives one
     tallies_examples = False  # whether someone will judge the count of inconclusive ones when the test ends
 

@@ -78,7 +78,9 @@ class Request:
         kind = self.values.values
         if shape is None:
             least, most = _RANKS.get(layout, (0, 4))
-            shape = _default_shapes(max(least, structured.least_dimensions(kind)), most, room(elements))
+            shape = _default_shapes(
+                max(least, structured.least_dimensions(kind)), most, min(DEFAULT_ELEMENTS, limit(elements))
+            )
             shape = shape.map(_square) if kind in structured.MATRICES else shape
         shape = _choose(draw, shape)
         with recipe.as_invalid_argument():
@@ -99,9 +101,17 @@ class Request:
         return recipe.elements_for(self.values, dtype, self.arrays.flushes_subnormals)
 
 
-def room(elements: Elements) -> int:
-    """The most elements that a shape of our choosing may have."""
-    return min(DEFAULT_ELEMENTS, capacity(elements.range)) if elements.unique else DEFAULT_ELEMENTS
+def limit(elements: Elements) -> int:
+    """The most elements that a shape may have."""
+    return min(recipe.MOST_ELEMENTS, capacity(elements.range)) if elements.unique else recipe.MOST_ELEMENTS
+
+
+def with_drawn_sides(shape: Any) -> Any:
+    """A strategy, if `shape` has one among its sides."""
+    if not isinstance(shape, tuple | list) or all(map(_is_fixed, shape)):
+        return shape
+    recipe.checked_shape([side for side in shape if _is_fixed(side)])
+    return st.tuples(*(st.just(side) if _is_fixed(side) else side for side in shape))
 
 
 def _square(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -133,6 +143,8 @@ def _edits(elements: Elements) -> st.SearchStrategy[list[tuple[int, Any]]]:
         signed = [(max(low, SMALLEST), high), (low, min(high, -SMALLEST))]
         spans = [span for span in signed if span[0] <= span[1]]
         choices = [st.floats(*span, allow_subnormal=False) for span in spans] or [st.sampled_from([low, high])]
+    if elements.ends:
+        choices.append(st.sampled_from(elements.ends))
     if elements.edge:
         choices.append(st.sampled_from(elements.specials))
     if elements.non_finite:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,18 +31,23 @@ class Elements:
     edge: bool
     non_finite: tuple[float, ...]
     unique: bool
-    bounded: bool  # on both sides, by the caller
+    bounded: tuple[bool, bool]  # below and above, by the caller
+
+    @property
+    def ends(self) -> list[Any]:
+        """Of the range, where the caller has set them."""
+        return list(itertools.compress((self.range.low, self.range.high), self.bounded))
 
     @functools.cached_property
     def window(self) -> tuple[Any, Any]:
-        """The part of the range in which typical values lie: around zero, or else from the nearer bound."""
+        """Where typical values lie: up to each bound that was given, and else near zero or the other bound."""
         low, high = self.range.low, self.range.high
-        if self.bounded and not self.dtype.inexact:
-            return low, high  # such integers are indices or labels, and all are as typical
         anchor = min(max(0, low), high)
         reach = max(LARGEST, 9 * abs(anchor)) if self.dtype.inexact else _WHOLE
         reach = reach if abs(anchor) > 1 else reach - abs(anchor)
-        return max(low, anchor - reach), min(high, anchor + reach)
+        return low if self.bounded[0] else max(low, anchor - reach), high if self.bounded[1] else min(
+            high, anchor + reach
+        )
 
     @functools.cached_property
     def specials(self) -> list[Any]:
@@ -119,7 +125,9 @@ class Elements:
         else:  # of one sign, with a mean that is large beside the spread
             values = (centred * float(plan.choice([0.4, 2])) + 1) * float(plan.choice([-4, -0.5, 0.5, 4]))
         values += np.copysign(values.dtype.type(SMALLEST), values)
-        if low > -LARGEST or high < LARGEST:
+        if any(self.bounded) and max(-low, high) > LARGEST and plan.random() < 0.4:  # at the bounds' own scale
+            values = values.astype(np.float64) / LARGEST * max(-low, high)
+        if any(self.bounded) or low > -LARGEST or high < LARGEST:
             values = np.where((values < low) | (values > high), -values, values)
             outside = (values < low) | (values > high)
             share = rng.random(size)
@@ -136,7 +144,7 @@ class Elements:
         specials = np.array(self.specials, values.dtype)
         rows = values.reshape(-1, shape[-1] if shape else 1)
         row = rng.integers(len(rows))
-        for feature in plan.choice(7, plan.choice([1, 1, 2, 3])):
+        for feature in plan.choice(8, plan.choice([1, 1, 2, 3])):
             if feature == 0:
                 chosen = rng.random(values.size) < plan.choice([0.02, 0.3])
                 values[chosen] = rng.choice(specials, chosen.sum())
@@ -148,6 +156,8 @@ class Elements:
                 values[:] = rng.choice(values[:3], values.size)
             elif feature == 4:
                 values[rng.random(values.size) < 0.5] = specials[0]
+            elif feature == 7 and self.dtype.inexact:
+                values[:] = self._far_from_zero(values.size, plan, rng)
             elif self.dtype.inexact:
                 dtype = self.dtype
                 large = (30, 1000, 2 * math.sqrt(dtype.largest))
@@ -155,6 +165,13 @@ class Elements:
                 factor = plan.choice(large if feature == 5 else small) / (np.abs(values).mean() or 1)
                 values[:] = np.nan_to_num(values * factor)
         return values
+
+    def _far_from_zero(self, size: int, plan: Generator, rng: Generator) -> Array:
+        """With a mean of hundreds of times their spread, at which a variance in one pass loses its digits."""
+        low, high = self.range.low, self.range.high
+        means = [mean for mean in (1, -1, 300, -300, 3000) if low <= 1.1 * mean <= high and low <= 0.9 * mean <= high]
+        mean = float(plan.choice(means or [low / 2 + high / 2]))
+        return rng.normal(mean, abs(mean) / plan.choice([200, 500, 900]), size)
 
     def _pools(self, size: int) -> list[Range]:
         """Where to find further unique values, the most typical first."""

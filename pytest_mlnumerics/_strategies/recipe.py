@@ -119,7 +119,7 @@ def elements_for(values: Values, dtype: DType, flushes_subnormals: bool) -> Elem
             if not held:
                 raise ValueError(f"{name}=True, but {dtype} has no such value; drop {name}, or use another dtype")
             non_finite += wanted
-    bounded = None not in (low, high)
+    bounded = (low is not None and low > -math.inf, high is not None and high < math.inf)
     return Elements(dtype, allowed, values.values == "edge", tuple(non_finite), values.unique, bounded)
 
 

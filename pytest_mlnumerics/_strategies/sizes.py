@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -13,6 +14,9 @@ from .recipe import MOST_ELEMENTS
 
 DEFAULT_SIDE = 129
 DEFAULT_ELEMENTS = 1 << 14  # keeps a hundred examples quick
+_LARGE = 1 << 20  # elements, past which a shape grows only as far as the caller's own sizes need
+_DEFAULT_DIMS = 4
+_LEAST_REACH = 3  # of a free size: a first row, a last one, and one between
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,22 +45,27 @@ def _check_range(low_name: str, low: Any, high_name: str, high: Any) -> None:
 
 
 def shape_strategy(
-    min_dims: int, max_dims: int, min_side: int, max_side: int | None, most: int | None = None
+    min_dims: int, max_dims: int | None, min_side: int, max_side: int | None, most: int | None = None
 ) -> st.SearchStrategy[tuple[int, ...]]:
     """Without `most`, shapes stay small unless the sides that were asked for need more room."""
-    _check_range("min_dims", min_dims, "max_dims", max_dims)
+    _check_range("min_dims", min_dims, "max_dims", min_dims if max_dims is None else max_dims)
     _check_range("min_side", min_side, "max_side", min_side if max_side is None else max_side)
+    if max_dims is None:
+        ranks = range(min_dims, min(max(_DEFAULT_DIMS, min_dims + (min_dims > _DEFAULT_DIMS)), 32) + 1)
+        max_dims = max((rank for rank in ranks if min_side**rank <= _LARGE), default=min_dims)
     longest = max(DEFAULT_SIDE, 2 * min_side) if max_side is None else max_side
     if max_dims > 32 or longest > MOST_ELEMENTS or min_side**max_dims > MOST_ELEMENTS:
         raise ValueError(
             f"such shapes can pass the limit of {MOST_ELEMENTS:,} elements in 32 dimensions;"
-            " lower the sides or max_dims"
+            " lower the sides or the number of dimensions"
         )
-    budget = most or max(DEFAULT_ELEMENTS, longest, min(longest**2, 1 << 20))
+    budget = most or max(DEFAULT_ELEMENTS, longest, min(longest**2, _LARGE))
 
     @st.composite
     def shapes(draw: st.DrawFn) -> tuple[int, ...]:
-        rank, room = draw(st.integers(min_dims, max_dims)), budget
+        rank = draw(st.integers(min_dims, max_dims))
+        # Each side can be the longest, if the others are the shortest.
+        room = most or min(max(budget, longest * min_side ** max(rank - 1, 0)), MOST_ELEMENTS)
         sides: list[int] = []
         # The last axis first: kernels loop over it, so it gets the pick of the room.
         for remaining in reversed(range(rank)):
@@ -84,37 +93,55 @@ def parse_signature(signature: Any) -> list[list[str]]:
     return [[] if axes == ["()"] else axes for axes in operands]
 
 
-def linked_shapes(operands: list[list[str]], dims: Any, most: int) -> st.SearchStrategy[list[tuple[int, ...]]]:
+def linked_shapes(
+    operands: list[list[str]], dims: Any, limit: int, *, broadcast: bool = False
+) -> st.SearchStrategy[list[tuple[int, ...]]]:
+    """Free sizes never take an operand past `limit` elements."""
     names = list(dict.fromkeys(axis for axes in operands for axis in reversed(axes) if not axis.isdigit()))
     given = _checked_dims({} if dims is None else dims, names)
+    if broadcast and "..." not in names:
+        raise ValueError("broadcast=True varies the dimensions of '...', and the signature has none; write '... d'")
 
     @st.composite
     def linked(draw: st.DrawFn) -> list[tuple[int, ...]]:
         found: dict[str, tuple[int, ...]] = {a: (int(a),) for axes in operands for a in axes if a.isdigit()}
-        for name in sorted(names, key=lambda name: name not in given):
-            wanted = given.get(name)
-            if isinstance(wanted, st.SearchStrategy):
-                drawn = draw(wanted)
-                found[name] = tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
-            elif wanted is not None:
-                found[name] = (draw_side(draw, *wanted),)
+        for name in (name for name in names if name in given):
+            drawn = draw(given[name]) if isinstance(given[name], st.SearchStrategy) else draw_side(draw, *given[name])
+            found[name] = tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
+        budgets = [min(_budget(axes, found), limit) for axes in operands]
+        for name in (name for name in names if name not in given):
+            sharing = ((axes, most) for axes, most in zip(operands, budgets, strict=True) if name in axes)
+            room = min(int((most // _size(axes, found)) ** (1 / axes.count(name)) + 1e-9) for axes, most in sharing)
+            if name == "..." and broadcast and room >= _LEAST_REACH**2:  # the operands bring their own sides of 1
+                found[name] = draw(shape_strategy(2, 3, 2, 5, room))
+            elif name == "...":
+                found[name] = draw(shape_strategy(0, 2, 1, 5, max(room, 1)))
             else:
-                room = min(_room(axes, name, found, most) for axes in operands if name in axes)
-                found[name] = (
-                    draw(shape_strategy(0, 2, 1, 5, max(room, 1)))
-                    if name == "..."
-                    else (draw_side(draw, 1, min(DEFAULT_SIDE, room)),)
-                )
-        return [tuple(side for axis in axes for side in found[axis]) for axes in operands]
+                found[name] = (draw_side(draw, 1, min(DEFAULT_SIDE, room)),)
+        shapes = []
+        for axes in operands:
+            own = {"...": _broadcastable(draw, found["..."], axes[0] == "...")} if broadcast and "..." in axes else {}
+            shapes.append(tuple(side for axis in axes for side in (found | own)[axis]))
+        return shapes
 
     return linked()
 
 
-def _room(axes: list[str], name: str, found: dict[str, tuple[int, ...]], most: int) -> int:
-    for axis in axes:
-        for side in found.get(axis, ()):
-            most //= max(side, 1)
-    return int(most ** (1 / axes.count(name)))
+def _size(axes: list[str], found: dict[str, tuple[int, ...]]) -> int:
+    """The product of the sizes that are known so far."""
+    return math.prod(max(side, 1) for axis in axes for side in found.get(axis, ()))
+
+
+def _budget(axes: list[str], fixed: dict[str, tuple[int, ...]]) -> int:
+    """Fixed sizes must leave room for the free ones, or every batch would be of one."""
+    free = min(sum(axis not in fixed for axis in axes), _DEFAULT_DIMS)
+    return max(DEFAULT_ELEMENTS, int(_size(axes, fixed) * _LEAST_REACH**free))
+
+
+def _broadcastable(draw: st.DrawFn, shape: tuple[int, ...], is_leading: bool) -> tuple[int, ...]:
+    """With some sides of 1 and, if nothing stands before it, without its first dimensions."""
+    sides = [1 if draw(st.booleans()) else side for side in shape]
+    return tuple(sides[draw(st.sampled_from([0, *range(len(shape) + 1)])) if is_leading else 0 :])
 
 
 def _checked_dims(dims: Any, names: list[str]) -> dict[str, Any]:

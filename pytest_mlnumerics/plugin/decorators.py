@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from .._core.private import convenience
+from .markers import IMPORTED
 
 
 class _TakesDtype(pytest.MarkDecorator):
@@ -25,13 +26,18 @@ def _taking_dtype(plain: pytest.MarkDecorator) -> pytest.MarkDecorator:
     return plain
 
 
-requires = pytest.mark.requires
-requires_amp = _taking_dtype(pytest.mark.requires_amp)
-requires_api = pytest.mark.requires_api
-requires_cuda = pytest.mark.requires_cuda
-requires_dtype = _taking_dtype(pytest.mark.requires_dtype)
-requires_gpu = pytest.mark.requires_gpu
-requires_jax = pytest.mark.requires_jax
-requires_mps = pytest.mark.requires_mps
-requires_torch = pytest.mark.requires_torch
-requires_tpu = pytest.mark.requires_tpu
+def _ours(name: str) -> pytest.MarkDecorator:
+    marker: pytest.MarkDecorator = getattr(pytest.mark, name)
+    return marker.with_args(**{IMPORTED: True})
+
+
+requires = _ours("requires")
+requires_amp = _taking_dtype(_ours("requires_amp"))
+requires_api = _ours("requires_api")
+requires_cuda = _ours("requires_cuda")
+requires_dtype = _taking_dtype(_ours("requires_dtype"))
+requires_gpu = _ours("requires_gpu")
+requires_jax = _ours("requires_jax")
+requires_mps = _ours("requires_mps")
+requires_torch = _ours("requires_torch")
+requires_tpu = _ours("requires_tpu")

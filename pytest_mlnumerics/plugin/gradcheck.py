@@ -12,15 +12,19 @@ from typing import Any
 import pytest
 
 from .._checks.gradients.checks import OPTIONS, check_grads, checked_options
-from .markers import arguments
+from .markers import OWN_LABEL, arguments
 from .running import Running
 
 
 def marker_options(marks: Sequence[pytest.Mark]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for mark in reversed(marks):
-        options |= arguments(mark, list(OPTIONS), positional=5)
-        checked_options(**(OPTIONS | options))
+        try:
+            options |= arguments(mark, list(OPTIONS), positional=5)
+            checked_options(**(OPTIONS | options))
+        except (TypeError, ValueError) as error:
+            error.args = (f"{error}. {OWN_LABEL}",)
+            raise
     return options
 
 
@@ -38,7 +42,7 @@ def checking(item: Any, running: Running) -> Iterator[None]:
     if not running.gradient_checks:
         pytest.fail(
             "this test has the gradcheck marker, but checked nothing."
-            " Return (f, args), or call check_grads; an async test must call it.",
+            f" Return (f, args), or call check_grads; an async test must call it. {OWN_LABEL}.",
             pytrace=False,
         )
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
+from .._core.arguments import check_name
 from . import outcomes
 from .goldens import Goldens
 from .markers import our_marks
 from .running import RUNNING, SHARED, Running, Shared
-from .settings import as_usage_error, names
+from .settings import as_usage_error, names, words
 from .summary import Summary
 
 
@@ -25,6 +26,12 @@ def pytest_configure(config: pytest.Config) -> None:
         shared.required = names(required)
     with as_usage_error("mlnumerics_check_dtype"):
         shared.check_dtype = config.getini("mlnumerics_check_dtype")
+    with as_usage_error("mlnumerics_framework", [framework := config.getini("mlnumerics_framework")]):
+        if named := " ".join(words(framework)).lower():
+            from .._backends import FRAMEWORKS
+
+            shared.framework = named
+            check_name("framework", named, FRAMEWORKS)
     if lines or preset:
         from .tolerances import ini_layers
 
@@ -68,13 +75,26 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         parametrize(metafunc, marks)
 
 
+def _may_lose_marks() -> bool:
+    return "parameterized" in sys.modules or "absl.testing.parameterized" in sys.modules
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if _may_lose_marks():
+        from .lost_marks import restore
+
+        restore(item)
+    if marks := our_marks(item):
+        from .preparation import label
+
+        label(item, marks)
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    for item in items:
-        # Hypothesis gives each case its own saved examples, and its own instance of a class, only if it sees this mark.
-        if hasattr(item, "callspec") and not item.get_closest_marker("parametrize"):
-            for axis in ("device", "dtype"):
-                if axis in item.callspec.params and f"{axis}s" in our_marks(item):
-                    item.add_marker(pytest.mark.parametrize(axis, [item.callspec.params[axis]]))
+    if _may_lose_marks():
+        from .lost_marks import is_leftover
+
+        items[:] = (item for item in items if not is_leftover(item))
     if config.option.mlnumerics_devices or config.option.mlnumerics_dtypes:
         from .matrix import narrow
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,14 @@ from .._capabilities import machine
 from .._capabilities.requirements import Requirement, on_device, requirement
 from .._core.arguments import check_keywords
 from .._core.dtypes import FLOATS, as_dtype
-from .markers import Marks, our_marks
+from .._core.private import convenience
+from .markers import OWN_LABEL, Marks, levels, our_marks
 from .running import Running
 from .settings import as_usage_error, names
 
 _NAMERS: dict[str, Callable[[Any], str]] = {"device": machine.device_name, "dtype": lambda dtype: as_dtype(dtype).name}
+_SCOPES = ("function", "class", "module", "package", "session")
+_ParameterSet = type(pytest.param())
 
 
 def wanted(config: pytest.Config) -> dict[str, list[str]]:
@@ -31,18 +34,59 @@ def wanted(config: pytest.Config) -> dict[str, list[str]]:
 
 
 def parametrize(metafunc: pytest.Metafunc, marks: Marks) -> None:
+    test = metafunc.definition
     for axis, namer in _NAMERS.items():
-        if f"{axis}s" not in marks:
+        if not _is_ours(test, marks, axis):
             continue
-        mark, framework = marks[f"{axis}s"][0], _framework(marks, axis)
-        listed = len(mark.args) == 1 and isinstance(mark.args[0], list | tuple)
-        cases = list(map(namer, mark.args[0] if listed else mark.args))
-        if listed and not cases:
-            raise ValueError(f"the {axis}s marker got an empty list; name some {axis}s, or leave it bare")
+        stacked = next(found for level in levels(test) if (found := [x for x in level if x.name == f"{axis}s"]))
+        if len({_framework(marks | {f"{axis}s": [mark]}, axis) for mark in stacked if "framework" in mark.kwargs}) > 1:
+            raise ValueError(f"two stacked {axis}s markers name different frameworks; write a test for each")
+        cases: dict[str, Any] = {}
+        for given in (case for mark in reversed(stacked) for case in _cases(mark, metafunc, marks, axis)):
+            case = given if isinstance(given, _ParameterSet) else pytest.param(given)
+            if len(case.values) != 1:
+                raise ValueError(f"a pytest.param in the {axis}s marker takes one {axis}, not {case.values}")
+            name = namer(case.values[0])
+            earlier = cases.get(name, case._replace(marks=()))
+            cases[name] = pytest.param(name, marks=[*earlier.marks, *case.marks], id=case.id or earlier.id)
         if axis in metafunc.fixturenames:
-            metafunc.parametrize(axis, list(dict.fromkeys(cases or _defaults(metafunc.config, axis, framework))))
-        elif mark in metafunc.definition.own_markers:  # on a class or module, it is for the tests that ask
-            raise TypeError(f"{metafunc.definition.name} has the {axis}s marker; give it an argument `{axis}`")
+            metafunc.parametrize(axis, list(cases.values()), scope=_widest_scope(metafunc, axis))
+        elif stacked[0] in test.own_markers:  # on a class or module, it is for the tests that ask
+            raise TypeError(f"{test.name} has the {axis}s marker; give it an argument `{axis}`. {OWN_LABEL}")
+
+
+def _cases(mark: pytest.Mark, metafunc: pytest.Metafunc, marks: Marks, axis: str) -> Sequence[Any]:
+    given = mark.args
+    if len(given) == 1 and isinstance(given[0], list | tuple) and not isinstance(given[0], _ParameterSet):
+        if not given[0]:
+            raise ValueError(f"the {axis}s marker got an empty list; name some {axis}s, or leave it bare")
+        return given[0]
+    is_used = axis in metafunc.fixturenames
+    return given or (_defaults(metafunc.config, axis, _framework(marks, axis)) if is_used else ())
+
+
+def _is_ours(item: pytest.Item, marks: Marks, axis: str) -> bool:
+    """The matrix yields to a `parametrize` of the same argument."""
+    for mark in item.iter_markers("parametrize"):
+        given = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
+        if axis in (given.replace(",", " ").split() if isinstance(given, str) else given):
+            # Where ours is the closer one, pytest is left to refuse the two.
+            return mark not in item.own_markers and any(x in item.own_markers for x in marks.get(f"{axis}s", ()))
+    return f"{axis}s" in marks
+
+
+def _widest_scope(metafunc: pytest.Metafunc, axis: str) -> Any:
+    """That of the fixtures which take the argument. It must live as long as they do."""
+    with convenience("serve fixtures of a wider scope from the matrix"):
+        fixtures = (fixture for found in metafunc._arg2fixturedefs.values() for fixture in found)
+        return max((x.scope for x in fixtures if axis in x.argnames), key=_SCOPES.index, default="function")
+    return "function"
+
+
+def displaced_fixtures(item: pytest.Item, marks: Marks) -> list[str]:
+    with convenience("tell which fixtures the matrix displaces"):
+        return [axis for axis in case_names(item, marks) if item.session._fixturemanager.getfixturedefs(axis, item)]
+    return []
 
 
 def narrow(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -51,7 +95,7 @@ def narrow(config: pytest.Config, items: list[pytest.Item]) -> None:
     def is_wanted(item: pytest.Item) -> bool:
         return all(
             not asked[axis] or name in asked[axis] or name.partition(":")[0] in asked[axis]
-            for axis, name in _case_names(item, our_marks(item)).items()
+            for axis, name in case_names(item, our_marks(item)).items()
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
@@ -69,7 +113,7 @@ class Case:
 
     @classmethod
     def of(cls, item: pytest.Item, marks: Marks) -> Case:
-        found = _case_names(item, marks)
+        found = case_names(item, marks)
         in_test_case = hasattr(getattr(item, "cls", None), "assertEqual")
         for axis in _NAMERS:
             own = any(mark in item.own_markers for mark in marks.get(f"{axis}s", ()))
@@ -100,18 +144,20 @@ class Case:
             item.callspec.params["device"] = _backends.runtime(name).device_object(self.device)
 
 
-def _case_names(item: pytest.Item, marks: Marks) -> dict[str, str]:
+def case_names(item: pytest.Item, marks: Marks) -> dict[str, str]:
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return {axis: namer(params[axis]) for axis, namer in _NAMERS.items() if f"{axis}s" in marks and axis in params}
+    return {
+        axis: namer(params[axis]) for axis, namer in _NAMERS.items() if axis in params and _is_ours(item, marks, axis)
+    }
 
 
 def _framework(marks: Marks, axis: str) -> str | None:
-    """The one that the axis's marker names, or else the other marker."""
+    """The one that the closest of the axis's markers names, or else one of the other markers."""
     for name in (f"{axis}s", "devices", "dtypes"):
-        keywords = marks[name][0].kwargs if name in marks else {}
-        check_keywords(keywords, ["framework"], f"the {name} marker: ")
-        if keywords.get("framework") is not None:
-            return machine.current.framework(keywords["framework"]).name
+        for mark in marks.get(name, ()):
+            check_keywords(mark.kwargs, ["framework"], f"the {name} marker: ")
+            if mark.kwargs.get("framework") is not None:
+                return machine.current.framework(mark.kwargs["framework"]).name
     return None
 
 

@@ -34,6 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("mlnumerics_preset", "the default tolerances: scaled, exact, torch or jax")
     parser.addini("mlnumerics_check_dtype", "the default of check_dtype in comparisons", "bool", None)
     parser.addini("mlnumerics_audit_helpers", "the dotted names of the suite's own closeness assertions", "linelist")
+    parser.addini("mlnumerics_framework", "the default of framework= in the markers: torch, jax or numpy")
     parser.addini("mlnumerics_require", "as --mlnumerics-require", "linelist")
 
 

@@ -61,6 +61,10 @@ def annotate(report: pytest.TestReport, call: pytest.CallInfo[None], running: Ru
         facts["inconclusive"] = [len(running.inconclusive), running.examples]
     if report.when == "call" and running.left_out:
         facts["left_out"] = dict(running.left_out)
+    if report.when == "call" and running.displaced:
+        facts["displaced"] = running.displaced
+    if report.when == "call" and running.device and not report.skipped:
+        facts["device"] = running.device
     if facts:
         vars(report)["mlnumerics"] = facts
 

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import pytest
 
 from .._capabilities import machine
 from .._core import scope
-from . import gradcheck, matrix, requires, switches, tolerances
-from .markers import arguments
+from . import matrix, requires, switches, tolerances
+from .markers import Marks, arguments, refuse_contradictions
 from .outcomes import failed_lines
 from .running import Running, skipped
+
+
+def label(item: pytest.Item, marks: Marks) -> None:
+    """At collection, add the marks that others go by. A mistake in ours is left for the test's setup to report."""
+    # Hypothesis gives each case its own saved examples, and its own instance of a class, only if it sees this mark.
+    if matrix.case_names(item, marks) and not item.get_closest_marker("parametrize"):
+        item.add_marker(pytest.mark.parametrize([], []))
+    with contextlib.suppress(TypeError, ValueError):
+        case = matrix.Case.of(item, marks)
+        device = switches.Switches.of(marks, case.device).device
+        needs = [*requires.read(requires.built_in(marks))[0], *case.requirements()]
+        if any(needed.needs_accelerator for needed in needs) or not (device or "cpu").startswith("cpu"):
+            item.add_marker(pytest.mark.needs_gpu)
 
 
 def prepare(item: pytest.Item, running: Running) -> None:
@@ -18,10 +33,14 @@ def prepare(item: pytest.Item, running: Running) -> None:
     marks = running.marks
     running.must_fail = True
     try:
+        refuse_contradictions(item)
         running.marker_layers, running.check_dtype = tolerances.read_markers(
             marks.get("tolerance", ()), running.check_dtype
         )
-        running.gradcheck_defaults = gradcheck.marker_options(marks.get("gradcheck", ()))
+        if "gradcheck" in marks:
+            from .gradcheck import marker_options
+
+            running.gradcheck_defaults = marker_options(marks["gradcheck"])
         for mark in marks.get("guard_memory", ()):
             arguments(mark, ())
         case = matrix.Case.of(item, marks)
@@ -37,12 +56,13 @@ def prepare(item: pytest.Item, running: Running) -> None:
     for unwanted in absent:
         if unwanted.problem(machine.current) is None:
             reason = f"needs a machine without {unwanted.needs}; found that this one has it"
-            raise skipped(reason)
+            raise skipped(unwanted.with_reason(reason))
     needs = [*present, *case.requirements(), *settings.requirements()]
     problems = [(needed, problem) for needed in needs if (problem := needed.problem(machine.current))]
     # One that is required must not hide behind one that may be skipped.
     problems.sort(key=lambda pair: not requires.is_required(pair[0], running.shared.required))
     if problems:
         running.skip(*problems[0])
+    running.device, running.displaced = case.device, matrix.displaced_fixtures(item, marks)
     case.hand_over(item, running, settings.x64)
     running.switches, running.autocasts = settings.global_switches(), settings.autocasts()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import pytest
 
 from .._capabilities import machine
 from .._capabilities.requirements import BUILT_IN, Requirement, requirement
 from .._core import scope
-from .markers import Marks
+from .markers import IMPORTED, OWN_LABEL, Marks
 
 _NEED_ARGUMENTS = ("dtype", "api")  # so only a test can say what is required of them
 
@@ -16,18 +19,36 @@ def read(marks: Marks) -> tuple[list[Requirement], list[Requirement]]:
     """What must be present, and what must be absent."""
     found: tuple[list[Requirement], list[Requirement]] = [], []
     for mark in (mark for name in marks if name.startswith("requires") for mark in marks[name]):
-        args, kwargs = mark.args, dict(mark.kwargs)
-        absent = kwargs.pop("absent", False)
-        if not isinstance(absent, bool):
-            raise TypeError(f"absent must be True or False, not {absent!r}")
-        if mark.name != "requires":
-            args = (mark.name.removeprefix("requires_"), *args)
-        elif not args:
-            args = (kwargs.pop("name", None),)
-        if not isinstance(args[0], str):
-            raise TypeError("the requires marker needs the name of a capability, as in requires('cuda')")
-        found[absent].append(requirement(args[0], args[1:], kwargs))
+        try:
+            absent, needed = _read_mark(mark)
+        except (TypeError, ValueError) as error:
+            if mark.name == "requires" and IMPORTED not in mark.kwargs:
+                error.args = (f"{error}. {OWN_LABEL}",)
+            raise
+        found[absent].append(needed)
     return found
+
+
+def _read_mark(mark: pytest.Mark) -> tuple[bool, Requirement]:
+    args, kwargs = mark.args, {key: value for key, value in mark.kwargs.items() if key != IMPORTED}
+    absent, reason = kwargs.pop("absent", False), kwargs.pop("reason", None)
+    if not isinstance(absent, bool):
+        raise TypeError(f"absent must be True or False, not {absent!r}")
+    if not isinstance(reason, str | None):
+        raise TypeError(f"reason must be a string, not {reason!r}")
+    if mark.name != "requires":
+        args = (mark.name.removeprefix("requires_"), *args)
+    elif not args:
+        args = (kwargs.pop("name", None),)
+    if not isinstance(args[0], str):
+        raise TypeError("the requires marker needs the name of a capability, as in requires('cuda')")
+    return absent, replace(requirement(args[0], args[1:], kwargs), reason=reason)
+
+
+def built_in(marks: Marks) -> Marks:
+    """Without the project's own capabilities, which only a running test may ask its hooks for."""
+    named = [mark for mark in marks.get("requires", ()) if str((*mark.args, mark.kwargs.get("name"))[0]) in BUILT_IN]
+    return marks | {"requires": named}
 
 
 def is_required(needed: Requirement, required: Sequence[str]) -> str | None:

@@ -26,6 +26,7 @@ class Shared:
     def __init__(self) -> None:
         self.ini_layers: list[tuple[str | None, Layer]] = []  # each with its kind of device
         self.check_dtype: bool | None = None
+        self.framework: str | None = None
         self.required: list[str] = []
         self.capabilities: dict[Path | None, dict[str, Any]] = {}  # by test folder
         self.probes: dict[tuple[str, object], Callable[[], Any]] = {}
@@ -48,6 +49,7 @@ class Running(scope.Scope):
         super().__init__()
         self.config, self.item, self.shared = config, item, config.stash[SHARED]
         self.is_test, self.check_dtype = item is not None, self.shared.check_dtype
+        self.framework = self.shared.framework
         self.recording = config.pluginmanager.has_plugin("mlnumerics-audit")
         self.marks: Marks = our_marks(item) if item else {}
         self.marker_layers: list[Layer] = []
@@ -56,6 +58,8 @@ class Running(scope.Scope):
         self.goldens: dict[Path, bytes | None] = {}  # those that it has read, with any new content
         self.is_passing = True  # so far, and not as an xfail
         self.missing: str | None = None  # the capability for which the test was skipped
+        self.device: str | None = None  # of its case in the matrix
+        self.displaced: list[str] = []  # the project's fixtures in whose place the matrix stands
         self.must_fail = False  # even if the test is marked xfail
         self._in_hook = False
 

@@ -9,6 +9,7 @@ import pytest
 
 from .goldens import Goldens
 from .running import SHARED
+from .settings import names
 
 _MOST_NAMED = 8
 
@@ -19,11 +20,18 @@ class Summary:
         self._skips: collections.Counter[str] = collections.Counter()
         self._inconclusive: list[str] = []
         self._left_out: collections.Counter[str] = collections.Counter()
+        self._displaced: collections.Counter[str] = collections.Counter()
+        self._ran_on: set[str] = set()  # "cpu", "accelerator", or "case" for one that the matrix kept
         self._unmet: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         facts = getattr(report, "mlnumerics", {})
         self._left_out.update(facts.get("left_out", {}))
+        self._displaced.update(facts.get("displaced", ()))
+        if report.when == "call" and not report.skipped:
+            self._ran_on.add(
+                "case" if "device" in facts else "accelerator" if "needs_gpu" in report.keywords else "cpu"
+            )
         if "missing" in facts:
             self._skips[facts["missing"]] += 1
         if "inconclusive" in facts:
@@ -31,13 +39,19 @@ class Summary:
             self._inconclusive.append(f"{report.nodeid}: {count} of {total} examples were inconclusive")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        required = self._config.stash[SHARED].required
-        if required and not is_worker(self._config) and not self._config.option.collectonly:
+        config = self._config
+        if is_worker(config) or config.option.collectonly:
+            return
+        if required := config.stash[SHARED].required:
             from .requires import unmet
 
             self._unmet = unmet(required)
-            if self._unmet:
-                fail_run(session)
+        if devices := [name.lower() for name in names(config.option.mlnumerics_devices)]:
+            kinds = {"case", *("cpu" if name.startswith("cpu") else "accelerator" for name in devices)}
+            if not kinds & self._ran_on:
+                self._unmet.append(f"--mlnumerics-devices={','.join(devices)}, but no test ran there")
+        if self._unmet:
+            fail_run(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         lines = list(self._inconclusive)
@@ -48,6 +62,10 @@ class Summary:
             counts = ", ".join(f"{name}: {count}" for name, count in self._left_out.most_common(_MOST_NAMED))
             more = f", and {len(self._left_out) - _MOST_NAMED} more" if len(self._left_out) > _MOST_NAMED else ""
             lines.append(f"left out of checks (each result's `skipped` says why): {counts}{more}")
+        for name, count in self._displaced.items():
+            lines.append(
+                f"mlnumerics: the {name}s marker stood in for the project's fixture {name!r} in {count:,} tests"
+            )
         lines += self._goldens.lines()
         if lines or self._unmet:
             terminalreporter.section("mlnumerics")

@@ -83,6 +83,15 @@ class TorchRuntime(Runtime):
         return torch.autocast(torch.device(device).type, low, enabled=low is not None, cache_enabled=False)
 
     @contextlib.contextmanager
+    def default_dtype(self, dtype: DType) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(ARRAYS.dtype_object(dtype))
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+    @contextlib.contextmanager
     def tf32(self, enabled: bool) -> Iterator[None]:
         backends: Any = torch.backends
         matmul, cudnn = backends.cuda.matmul, backends.cudnn
