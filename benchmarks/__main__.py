@@ -17,6 +17,7 @@ NAMES = (
     "gradient_verdicts",
     "composed_verdicts",
     "op_db_verdicts",
+    "op_suites",
     "contract_faults",
     "contract_alarms",
     "nan_origins",

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         requires_torch,
         requires_tpu,
     )
+    from .plugin.op_suite import op_suite
 
 __all__ = [
     "Backend",
@@ -54,6 +55,7 @@ __all__ = [
     "check_reference",
     "check_vjp",
     "objects_are_equal",
+    "op_suite",
     "requires",
     "requires_amp",
     "requires_api",
@@ -83,6 +85,7 @@ _HOMES = {
     "_checks.gradients.orders": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),
     "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
+    "plugin.op_suite": ("op_suite",),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }
 

@@ -16,6 +16,7 @@ ROWS = [
     ["_execution", "_compare", "_capabilities"],
     ["_judging", "_locating", "_strategies", "_audit"],
     ["_checks.gradients", "_checks.reference", "_checks.contract", "_checks.finite", "strategies"],
+    ["_suites"],
     ["plugin"],
 ]
 MODULES = {

@@ -18,3 +18,11 @@ class DeviceFault(AssertionError):
 
     def __init__(self, call: str, cause: Exception | None = None) -> None:
         super().__init__(f"{call}: a device fault, after which every call on that device will fail too. {cause}")
+
+
+class NothingToDifferentiate(ValueError):
+    """No output of the function has a gradient."""
+
+
+class NotApplicable(Exception):
+    """One of a suite's tests says nothing about this op. The message is the reason for its skip."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._core.dtypes import largest_finite
+from .._core.errors import NothingToDifferentiate
 from .._core.exceptions import Unsupported, attempt
 from .leaves import same_bits
 from .program import Program
@@ -28,7 +29,7 @@ def require_connection(program: Program, run: Derivatives, *, of_some: bool) -> 
                 " gradient would go unchecked. Use the argument, or give the module itself as the function"
             )
     if of_some and len(silent) == count and not _is_connected(program, run, silent):
-        raise ValueError(
+        raise NothingToDifferentiate(
             "nothing to differentiate: no output is connected to any checked argument or parameter."
             " Does the function use its arguments, or variables of the same name outside?"
         )

@@ -15,7 +15,7 @@ from .._capabilities.requirements import Requirement, on_device, requirement
 from .._core.arguments import check_keywords
 from .._core.dtypes import FLOATS, as_dtype
 from .._core.private import convenience
-from .markers import OWN_LABEL, Marks, levels, our_marks
+from .markers import IMPORTED, OWN_LABEL, Marks, levels, our_marks
 from .running import Running
 from .settings import as_usage_error, names
 
@@ -155,7 +155,7 @@ def _framework(marks: Marks, axis: str) -> str | None:
     """The one that the closest of the axis's markers names, or else one of the other markers."""
     for name in (f"{axis}s", "devices", "dtypes"):
         for mark in marks.get(name, ()):
-            check_keywords(mark.kwargs, ["framework"], f"the {name} marker: ")
+            check_keywords(mark.kwargs.keys() - {IMPORTED}, ["framework"], f"the {name} marker: ")
             if mark.kwargs.get("framework") is not None:
                 return machine.current.framework(mark.kwargs["framework"]).name
     return None

@@ -238,3 +238,10 @@ def test_draws_that_follow_the_alignment_are_pinned_too():
         warnings.simplefilter("ignore")
         library.impl("native_dropout", dropout, "CPU")
         assert "layouts" in check_contract(lambda x: torch.native_dropout(x, 0.5, True)[0], torch.randn(8, 16)).checked
+
+
+def test_an_expanded_argument_may_be_given_other_rows():
+    x = torch.randn(1, 6).expand(4, 6)
+    assert "batch" in check_contract(lambda x: x.softmax(-1), x, batch_axis=0).checked
+    with pytest.raises(AssertionError, match="batch is broken"):
+        check_contract(lambda x: x - x.mean(0), x, batch_axis=0)

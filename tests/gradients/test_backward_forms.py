@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_mlnumerics import check_contract, check_finite, check_grads, check_reference, check_vjp
+from pytest_mlnumerics import InconclusiveCheck, check_contract, check_finite, check_grads, check_reference, check_vjp
 
 
 def two_outputs(backward):
@@ -125,3 +125,9 @@ def test_a_function_of_a_symmetric_matrix_is_told_how():
     with pytest.raises(AssertionError, match=r"args\[0\] is symmetric.*a.mT"):
         check_grads(torch.linalg.cholesky, a)
     assert check_grads(lambda a: torch.linalg.cholesky((a + a.mT.conj()) / 2), a)
+
+
+@pytest.mark.parametrize("f", [torch.atanh, torch.erfinv, torch.log1p])
+def test_a_pole_is_inconclusive_and_not_wrong(f):
+    with pytest.raises(InconclusiveCheck, match="infinite"):
+        check_grads(f, torch.tensor([0.3, -1, 0.5]).bfloat16())

@@ -41,7 +41,11 @@ class Case:
         """With other fields for the leaves and the incoming gradients that are named."""
 
         def new(name: str, leaf: Leaf) -> Leaf:
-            return replace(leaf, original=None, **changes[name]) if name in changes else leaf
+            if name not in changes:
+                return leaf
+            repeats = leaf.layout and leaf.layout.span - leaf.layout.offset < leaf.values.size
+            dense = {"layout": None} if repeats and "values" in changes[name] else {}  # it could not hold other values
+            return replace(leaf, original=None, **{**dense, **changes[name]})
 
         inputs, constants = (
             tuple(new(x.name, x) for x in part) for part in (self.program.inputs, self.program.constants)

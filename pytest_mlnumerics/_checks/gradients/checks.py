@@ -17,7 +17,7 @@ from ..._compare.report import report
 from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
 from ..._core.dtypes import as_precision
-from ..._core.errors import InconclusiveCheck
+from ..._core.errors import InconclusiveCheck, NothingToDifferentiate
 from ..._core.exceptions import Unsupported, attempt, first_supported
 from ..._core.tolerances import Amount, checked_amount
 from ..._execution.checking import checking, counted, titled
@@ -203,7 +203,9 @@ def _differentiable_plan(request: Request) -> Plan:
 
 def _with_inputs(plan: Plan) -> Plan:
     if not any(plan.program.inputs[index].values.size for index in plan.program.checked):
-        raise ValueError("nothing to differentiate: args hold no floating element, and there is no trainable parameter")
+        raise NothingToDifferentiate(
+            "nothing to differentiate: args hold no floating element, and there is no trainable parameter"
+        )
     return plan
 
 

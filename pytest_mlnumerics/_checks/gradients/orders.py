@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, TF32, DType
+from ..._core.errors import NothingToDifferentiate
 from ..._core.exceptions import Unsupported, attempt, described, is_unsupported, unasked
 from ..._execution.connection import require_connection
 from ..._execution.keys import Key, Kind
@@ -65,7 +66,7 @@ class GradientCheck:
                 raise CannotTell(f"{name} is NaN; pass arguments without NaN")
         own = Point(program, None, inside=self.settings.precision)
         if not own.size:
-            raise ValueError("nothing to differentiate: the function returns no floating element")
+            raise NothingToDifferentiate("nothing to differentiate: the function returns no floating element")
         exercises = self._supported(own, self.modes or MODES)
         self.detached = [
             y.name for y in own.outputs if "rev" in exercises and y.name not in exercises["rev"].first.differentiable

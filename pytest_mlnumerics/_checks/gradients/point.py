@@ -161,7 +161,7 @@ class Point:
 
     def seeds(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""
-        values = self.by_output(np.where(np.isfinite(self.base), vector, 0))
+        values = self.by_output(vector)
         return {y.name: replace(y, values=y.dtype.store(values[y.name]), role="seed") for y in self.outputs}
 
 
