@@ -245,3 +245,10 @@ def test_an_expanded_argument_may_be_given_other_rows():
     assert "batch" in check_contract(lambda x: x.softmax(-1), x, batch_axis=0).checked
     with pytest.raises(AssertionError, match="batch is broken"):
         check_contract(lambda x: x - x.mean(0), x, batch_axis=0)
+
+
+def test_gelu_has_another_kernel_for_another_layout_and_its_tail_cancels():
+    x = torch.linspace(-3.2, -3, 8).expand(9, 8)
+    assert check_contract(torch.nn.functional.gelu, x)
+    with pytest.raises(AssertionError, match="layouts is broken"):
+        check_contract(lambda x: torch.nn.functional.gelu(x, approximate="tanh" if x.is_contiguous() else "none"), x)

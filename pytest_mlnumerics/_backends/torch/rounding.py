@@ -22,6 +22,7 @@ from .modes import each_operator, is_dense
 _ORDERING = re.compile(r"(arg|cum|nan)?(max|min|sort|topk|kthvalue|median)|.*max_pool\dd(_with_indices)?")
 _UNTOUCHED = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+_GELU = ("gelu", "gelu_backward")
 _CASTS = ("_to_copy", "copy_")  # they lack the tag, and have no terms that could cancel
 
 
@@ -50,8 +51,10 @@ class TorchRounder(Rounder):
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, tensors = op.__name__.partition(".")[0], [x for x in tree_leaves((args, kwargs)) if is_dense(x)]
-        if name.endswith("norm_backward") and self.rounding.dtype.eps > FLOAT32.eps and op in decomposition_table:
-            with each_operator(self._operator):  # a kernel may round the means that all elements of a row share
+        # A 16-bit kernel may round the means that all elements of a row share, and gelu's 1 + erf cancels in its tail.
+        is_narrow = self.rounding.dtype.eps > FLOAT32.eps
+        if (name.endswith("norm_backward") if is_narrow else name in _GELU) and op in decomposition_table:
+            with each_operator(self._operator):
                 return call_user(decomposition_table[op], *args, **kwargs)
         operands = [x for x in tensors if _is_floating(x)]
         # A kernel may write anything into empty memory, and a closure may hold a model's weights.
