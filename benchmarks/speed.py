@@ -89,7 +89,8 @@ def small():
     from coola.equality import objects_are_allclose
 
     yield race("64 elements", "torch", assert_close, torch.testing.assert_close, *pair(64), number=2000)
-    lists = [side.tolist() for side in pair(50_000, torch.float64)]
+    values = np.linspace(1, 2, 50_000)
+    lists = (values * (1 + 1e-12)).tolist(), values.tolist()
     yield race("lists of 50,000 floats", "NumPy", assert_close, np.testing.assert_allclose, *lists)
     for name, peer in (("torch", torch.testing.assert_close), ("coola", objects_are_allclose)):
         yield race("3,000 small tensors", name, assert_close, peer, *state_dicts(3000), rounds=15)

@@ -1,3 +1,7 @@
 """The entry point. pytest refuses one module under two names, so this only points at the plugin."""
 
-pytest_plugins = ["pytest_mlnumerics.plugin"]
+import pytest
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.import_plugin("pytest_mlnumerics.plugin")

@@ -6,8 +6,9 @@ import pytest
 
 from . import hookspecs
 
-pytest_plugins = [f"{__name__}.{name}" for name in ("options", "markers", "fixtures", "lifecycle")]
-
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
+    # Not through `pytest_plugins`, for each of whose names pytest reads the entry points of every installed package.
+    for name in ("options", "markers", "fixtures", "lifecycle"):
+        pluginmanager.import_plugin(f"{__name__}.{name}")
