@@ -31,7 +31,7 @@ def test_code_blocks_run(run, pytester, page):
     result = run(source, "--mlnumerics-update", "--mlnumerics-audit")
     outcomes = result.parseoutcomes()
     assert (outcomes.get("failed", 0), outcomes.get("errors", 0)) == (source.count("# fails\n"), 0)
-    assert sum(outcomes.values()) >= source.count("def test_") > 0
+    assert sum(outcomes.values()) >= source.count("def test_") + source.count("= op_suite(") > 0
     printed = without_figures(re.sub(r"^E ", "", result.stdout.str(), flags=re.M))
     for line in "".join(blocks(page, "text")).splitlines():
         assert without_figures(line) in printed

@@ -46,10 +46,6 @@ class Requirement:
     def with_reason(self, text: str) -> str:
         return f"{text} ({self.reason})" if self.reason else text
 
-    @property
-    def needs_accelerator(self) -> bool:
-        return "gpu" in self.capabilities or "tpu" in self.capabilities
-
 
 def available(name: str, /, *args: Any, **kwargs: Any) -> bool:
     """Whether this machine has a capability, by the probes of the `requires_*` markers.

@@ -85,7 +85,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
         restore(item)
     if marks := our_marks(item):
-        from .preparation import label
+        from .labels import label
 
         label(item, marks)
 

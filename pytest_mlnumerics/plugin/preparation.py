@@ -2,29 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import pytest
 
 from .._capabilities import machine
 from .._core import scope
 from . import matrix, requires, switches, tolerances
-from .markers import Marks, arguments, refuse_contradictions
+from .markers import arguments, refuse_contradictions
 from .outcomes import failed_lines
 from .running import Running, skipped
-
-
-def label(item: pytest.Item, marks: Marks) -> None:
-    """At collection, add the marks that others go by. A mistake in ours is left for the test's setup to report."""
-    # Hypothesis gives each case its own saved examples, and its own instance of a class, only if it sees this mark.
-    if matrix.case_names(item, marks) and not item.get_closest_marker("parametrize"):
-        item.add_marker(pytest.mark.parametrize([], []))
-    with contextlib.suppress(TypeError, ValueError):
-        case = matrix.Case.of(item, marks)
-        device = switches.Switches.of(marks, case.device).device
-        needs = [*requires.read(requires.built_in(marks))[0], *case.requirements()]
-        if any(needed.needs_accelerator for needed in needs) or not (device or "cpu").startswith("cpu"):
-            item.add_marker(pytest.mark.needs_gpu)
 
 
 def prepare(item: pytest.Item, running: Running) -> None:

@@ -45,12 +45,6 @@ def _read_mark(mark: pytest.Mark) -> tuple[bool, Requirement]:
     return absent, replace(requirement(args[0], args[1:], kwargs), reason=reason)
 
 
-def built_in(marks: Marks) -> Marks:
-    """Without the project's own capabilities, which only a running test may ask its hooks for."""
-    named = [mark for mark in marks.get("requires", ()) if str((*mark.args, mark.kwargs.get("name"))[0]) in BUILT_IN]
-    return marks | {"requires": named}
-
-
 def is_required(needed: Requirement, required: Sequence[str]) -> str | None:
     """The required capability for lack of which `needed` is not met. A T4 lacks bfloat16, but not CUDA."""
     own, *underlying = needed.capabilities
