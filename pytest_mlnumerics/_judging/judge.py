@@ -27,6 +27,7 @@ _Sampler = Callable[[Collection[Key], int], Results]
 # samples more than halves the misses of noise, but a flipped ReLU shows in only one sample of three, so a few wait.
 _HOPELESS = {2: 1024, 4: 256, 8: 16, 16: 0}
 _FALLING = 0.75
+_NEAR = 1.25  # times its bound. The largest of twice as many samples is often that much larger
 _MOST_SAMPLES = 32  # after which one such flip in 100,000 has not shown
 NARROW_RMS = 4  # eps. A right kernel that rounds a few times where the reference does not stays within it
 _LOST = GROSS / 4  # an error of 400,000 float32 eps is no loss of digits, but the residue of a zero
@@ -66,10 +67,18 @@ def _sample(budgets: _Budgets, sampler: _Sampler) -> _Budgets:
             if key.plain in found and found[key.plain].values.size == budget.size:
                 budget.add(found[key.plain].values)
             misses = budget.misses()
-            if not misses or misses > max(_HOPELESS.get(count, math.inf), _FALLING * before[key]):
+            is_stuck = misses > max(_HOPELESS.get(count, math.inf), _FALLING * before[key])
+            if not misses or (is_stuck and not _is_near(budget)):
                 del running[key]
             before[key] = misses if count in _HOPELESS else before[key]
     return {key: budget for key, budget in budgets.items() if budget.misses()}
+
+
+def _is_near(budget: Budget | Choices) -> bool:
+    """Whether only elements miss, and each by so little that more samples may still explain it."""
+    if not isinstance(budget, Budget) or budget.misses() > budget.elements_over():
+        return False
+    return bool((budget.error <= _NEAR * budget.bounds()).all())
 
 
 def _of_f(expected: Expectation, standard: Standard) -> _Sampler:
