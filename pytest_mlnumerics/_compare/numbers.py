@@ -10,7 +10,7 @@ import numpy as np
 
 from .._backends import NUMPY, owner
 from .._backends.protocols import View
-from .._core.dtypes import FLOAT64, Array, DType, as_dtype, coarser
+from .._core.dtypes import FLOAT64, Array, DType, coarser
 from .._core.tolerances import zero_atol
 from .elements import PYTHON
 from .options import Options
@@ -22,7 +22,6 @@ _SAFELY = 1 - 1e-9  # of a tolerance, so that the shortcut's own rounding passes
 
 def with_numbers(left: Any, right: Any, *, check_dtype: bool) -> tuple[View, View, DType] | None:
     """Views of a pair in which numbers face an array or each other, and the dtype that judges it."""
-    scalars = [as_dtype(x.dtype) for x in (left, right) if isinstance(x, np.generic) and owner(x)]
     is_arrays = owner(left) is not None and owner(right) is not None
     left_owner = None if is_arrays and not isinstance(right, np.generic) else owner(left)
     right_owner = None if is_arrays and isinstance(right, np.generic) else owner(right)
@@ -38,7 +37,7 @@ def with_numbers(left: Any, right: Any, *, check_dtype: bool) -> tuple[View, Vie
             data = np.where(actual.mask, 0, data)
         expected = replace(expected, data=data, shape=actual.shape)
     # Where dtypes may differ, a scalar's own rounding counts too.
-    if not (left_owner or right_owner) or (is_arrays and (len(scalars) == 2 or not check_dtype)):
+    if not (left_owner or right_owner) or (is_arrays and not check_dtype):
         return actual, expected, coarser(actual.dtype, expected.dtype)
     return actual, expected, actual.dtype if left_owner else expected.dtype
 

@@ -116,6 +116,7 @@ def test_a_numpy_scalar_serves_as_a_number():
         (torch.tensor(1.001), np.float16(1)),
         (torch.tensor(2), np.float64(2.5)),
         (np.float64(1), np.ones(2)),
+        (np.float64(1.001), np.float16(1)),
     ):
         with pytest.raises(AssertionError):
             assert_close(actual, expected)
