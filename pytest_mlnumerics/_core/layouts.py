@@ -24,6 +24,11 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @property
+    def repeats(self) -> bool:
+        """Whether it has less memory than elements, as an expanded tensor has, and so cannot hold distinct ones."""
+        return self.span - self.offset < math.prod(self.shape)
+
+    @property
     def span(self) -> int:
         """The length of a buffer that holds it."""
         return self.offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(self.shape, self.strides, strict=True))

@@ -158,7 +158,7 @@ class Program:
         arrays = []
         for leaf, new in zip(self.inputs, values, strict=True):
             layout = leaf.layout
-            if layout and layout.span - layout.offset < new.size and not np.array_equal(new, leaf.values):
+            if layout and layout.repeats and not np.array_equal(new, leaf.values):
                 layout = None  # it repeats elements that now differ
             array = leaf.array(self.arrays if differentiated else leaf.backend, new, precision, layout)
             arrays.append(self.autodiff.tracked(array) if (leaf.checked if differentiated else leaf.tracked) else array)

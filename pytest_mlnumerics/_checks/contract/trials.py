@@ -43,8 +43,9 @@ class Case:
         def new(name: str, leaf: Leaf) -> Leaf:
             if name not in changes:
                 return leaf
-            repeats = leaf.layout and leaf.layout.span - leaf.layout.offset < leaf.values.size
-            dense = {"layout": None} if repeats and "values" in changes[name] else {}  # it could not hold other values
+            repeats = leaf.layout and leaf.layout.repeats
+            # Such a layout could not hold other values.
+            dense: dict[str, Any] = {"layout": None} if repeats and "values" in changes[name] else {}
             return replace(leaf, original=None, **{**dense, **changes[name]})
 
         inputs, constants = (
