@@ -73,8 +73,8 @@ def details(found: ArrayMismatch, budget: str | None = None) -> list[str]:
     if cause:
         lines.append(f"likely cause: {cause}")
     if rule.scale == 0 and not misses.non_finite:
-        rest = "atol is torch's" if rule.atol else "zeros must match exactly"
-        lines += [] if budget else [f"expected has no live value to take a scale from, so {rest}; pass atol"]
+        why = "is all zeros, so atol is torch's default" if rule.atol else "gives no scale, so zeros must match exactly"
+        lines += [] if budget else [f"expected {why}; pass atol to change that"]
     elif not (cause or budget or misses.non_finite) and rule.scale is not None:
         lines.append("If heavy cancellation went into these values, check_reference measures a budget for it.")
     return [f"  {line}" for line in lines]
