@@ -31,7 +31,7 @@ def _devices(mark: pytest.Mark) -> list[Any]:
     if mark.kwargs.get("absent"):
         return []
     if name == "requires":
-        name, args = (args[0], args[1:]) if args else (mark.kwargs.get("name"), ())
+        name, args = (args[0], args[1:]) if args else (mark.kwargs.get("name", ""), ())
     if name == "amp" and len(args) < 2:
         return [mark.kwargs.get("device", "cuda")]
     if name in ("amp", "dtype", "autocast"):

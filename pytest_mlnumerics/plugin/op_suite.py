@@ -79,14 +79,15 @@ def op_suite(
     return type("OpSuite", (), {"__module__": caller.f_globals.get("__name__", ""), "pytestmark": marks, **tests})
 
 
-def _declared_at(caller: types.FrameType, name: str, run: Callable[..., None]) -> Any:
+def _declared_at(caller: types.FrameType, name: str, run: Callable[..., None]) -> Callable[..., None]:
     """A method that calls `run` from the declaration's line, which pytest then reports as the test's."""
     tree = ast.parse(f"def {name}(self, request, device, dtype): run(request, device, dtype)")
     for node in ast.walk(tree):
         vars(node).update(lineno=caller.f_lineno, end_lineno=caller.f_lineno, col_offset=0, end_col_offset=0)
-    namespace = {"__name__": caller.f_globals.get("__name__", ""), "run": run}
+    namespace: dict[str, Any] = {"__name__": caller.f_globals.get("__name__", ""), "run": run}
     exec(compile(tree, caller.f_code.co_filename, "exec"), namespace)
-    return namespace[name]
+    method: Callable[..., None] = namespace[name]
+    return method
 
 
 def _names(keyword: str, given: Any, namer: Callable[[Any], str]) -> list[str]:
