@@ -1,15 +1,24 @@
 """How often `op_suite` is red for right ops, and how often it catches a planted fault, with its default examples.
 
-Each right op is one of torch's or JAX's own beside its plain formula, in float32 and bfloat16. The faults are those of
-`gradient_verdicts`, in float32, and must fail both `test_reference` and `test_grads`. Failures are not shrunk, and
-`test_transforms` runs only with `--transforms`, since compiling takes most of a minute for each op.
+Each right op is one of torch's or JAX's own beside its plain formula, in float32 and bfloat16. The faults are in
+float32. Those of `gradient_verdicts` must fail both `test_reference` and `test_grads`, and those of `contract_faults`
+must fail `test_contract`. Failures are not shrunk, and `test_transforms` runs only with `--transforms`, since compiling
+takes most of a minute for each op.
 """
 
 import argparse
 import collections
 import contextlib
 import io
+import itertools
+import os
+import statistics
+import sys
+import time
 
+os.environ["TRITON_INTERPRET"] = "1"
+
+import faulty_kernels
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -66,6 +75,7 @@ IN_JAX = {
     "softplus": (jax.nn.softplus, lambda x: jnp.log1p(jnp.exp(x)), "5 33"),
     "log_softmax": (jax.nn.log_softmax, lambda x: x - jax.nn.logsumexp(x, -1, keepdims=True), "5 33"),
 }
+KERNELS = (faulty_kernels.in_triton, faulty_kernels.IN_TRITON), (faulty_kernels.in_c, faulty_kernels.IN_C)
 
 if __name__ != "__main__":  # pytest is collecting this file
     hypothesis.settings.register_profile("quick", phases=[hypothesis.Phase.generate], database=None)
@@ -80,18 +90,35 @@ if __name__ != "__main__":  # pytest is collecting this file
             globals()[f"TestWrong_{name}_{bug.replace(' ', '_')}"] = op_suite(
                 torch_op(name, bug), reference=plain_op(name), inputs="rows d", dtypes="float32", devices="cpu"
             )
+    for kernel, faults in KERNELS:
+        for fault, where in itertools.product(faults, ("forward", "backward")):
+            globals()[f"TestBroken_{kernel.__name__}_{where}_{fault.replace(' ', '_')}"] = op_suite(
+                faulty_kernels.as_function(kernel, fault, where),
+                inputs="rows d, d",
+                dtypes="float32",
+                devices="cpu",
+                batch_axis=(0, None),
+                large_offsets=True,
+            )
 
 
 class Tally:
     def __init__(self, verbose):
-        self.verbose, self.counts, self.lines = verbose, collections.Counter(), []
+        self.verbose, self.counts = verbose, collections.Counter()
+        self.seconds = collections.Counter()  # of CPU time, for each right op
+
+    def pytest_runtest_setup(self):
+        self.start = time.process_time()
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" and not report.skipped:
-            is_wrong = "TestWrong" in report.nodeid
+            is_wrong = "TestRight" not in report.nodeid
             self.counts[is_wrong, report.failed] += 1
+            if not is_wrong:
+                self.seconds[report.nodeid.split("::")[1]] += time.process_time() - self.start
             if self.verbose and is_wrong != report.failed:
-                self.lines += [report.nodeid, report.longrepr.reprcrash.message[:1500] if report.failed else ""]
+                message = report.longrepr.reprcrash.message[:1500] if report.failed else ""
+                print(report.nodeid, message, sep="\n", file=sys.stderr, flush=True)
 
 
 def main():
@@ -102,13 +129,17 @@ def main():
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     tally, right = Tally(options.verbose), "Right" if options.transforms else "Right and not test_transforms"
-    selection = f"(({right}) or (Wrong and (test_reference or test_grads))) and ({options.only})"
+    wrong = "(Wrong and (test_reference or test_grads)) or (Broken and test_contract)"
+    selection = f"(({right}) or {wrong}) and ({options.only})"
     for seed in range(options.seeds):
         with contextlib.redirect_stdout(io.StringIO()):
-            pytest.main([__file__, "-pno:randomly", "--tb=line", f"--hypothesis-seed={seed}", "-k", selection], [tally])
-    print(*tally.lines, sep="\n")
+            pytest.main(
+                [__file__, "-pno:randomly", "--tb=line", "-s", f"--hypothesis-seed={seed}", "-k", selection], [tally]
+            )
     red = (share(tally.counts[kind, True], tally.counts[kind, True] + tally.counts[kind, False]) for kind in (0, 1))
     print_table(["tests of right ops: red", "tests of planted faults: red"], [list(red)])
+    if seconds := [total / options.seeds for total in tally.seconds.values()]:
+        print(f"CPU seconds for a right op: {statistics.median(seconds):.0f} in the median, {max(seconds):.0f} at most")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from ._checks.reference.result import ReferenceResult
     from ._compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._core.errors import InconclusiveCheck
+    from ._core.results import CheckResult
     from ._core.tolerances import Tolerance
+    from ._suites.transforms import check_transforms
     from .plugin.decorators import (
         requires,
         requires_amp,
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "CheckResult",
     "ContractResult",
     "FiniteResult",
     "GradResult",
@@ -53,6 +56,7 @@ __all__ = [
     "check_grads",
     "check_jvp",
     "check_reference",
+    "check_transforms",
     "check_vjp",
     "objects_are_equal",
     "op_suite",
@@ -85,6 +89,8 @@ _HOMES = {
     "_checks.gradients.orders": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),
     "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
+    "_core.results": ("CheckResult",),
+    "_suites.transforms": ("check_transforms",),
     "plugin.op_suite": ("op_suite",),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }

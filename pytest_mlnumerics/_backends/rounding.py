@@ -39,6 +39,7 @@ class Rounding:
     pointwise: bool = True  # whether that holds for pointwise operations too
     only: DType | None = None  # or only for the operations in this dtype
     breaks_ties: bool = True  # either way, as another kernel may
+    narrow_attention: bool = False  # whether a fused attention rounds inside to its arguments' dtype, as kernels do
     exactness: dict[tuple[int, str], Exactness] = field(default_factory=dict)  # found once for the whole series
     sums: dict[tuple[int, str], Any] = field(default_factory=dict)  # as the last sample had them
     seen: set[DType] = field(default_factory=set)  # the dtypes in which the function computed on its arguments

@@ -24,5 +24,5 @@ class NothingToDifferentiate(ValueError):
     """No output of the function has a gradient."""
 
 
-class NotApplicable(Exception):
-    """One of a suite's tests says nothing about this op. The message is the reason for its skip."""
+class NotApplicable(ValueError):
+    """A check says nothing about this op. In a suite, the message is the reason for a skip."""

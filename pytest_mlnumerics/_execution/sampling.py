@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends.rounding import Rounder, Rounding, noise_of
-from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType
+from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType, widen
 from .._core.exceptions import Unsupported, attempt
 from .keys import Key, Kind, Results, change
 from .leaves import Leaf
@@ -67,6 +67,14 @@ class Run:
 
         seeds = ({name: move(x) for name, x in given.items()} for given in (self.cotangents, self.tangents))
         return Run(replace(self.program, inputs=tuple(map(move, self.program.inputs))), self.precision, *seeds)
+
+    def scaled(self, factor: float) -> Run:
+        """With the arguments times `factor`, and a module's own arrays as they are."""
+        inputs = (
+            replace(x, values=x.dtype.store(widen(x.values) * factor), original=None) if x.role == "argument" else x
+            for x in self.program.inputs
+        )
+        return replace(self, program=replace(self.program, inputs=tuple(inputs)))
 
     def _pass(self, keys: Collection[Key], rounder: Rounder | None, *, differentiated: bool) -> Results:
         __tracebackhide__ = True

@@ -27,6 +27,7 @@ class Verdict(enum.Enum):
     SHARED_BIAS = enum.auto()
     ILL_CONDITIONED = enum.auto()
     NARROW_ROUNDING = enum.auto()
+    TAIL = enum.auto()
     TIE = enum.auto()
     UNDEFINED = enum.auto()
 

@@ -18,6 +18,7 @@ from .._execution.keys import Key, Results
 from .._execution.sampling import Run
 from .._numerics.budget import GROSS, Budget, Choices
 from .findings import Expectation, Finding, Findings, Standard, Verdict
+from .tails import in_a_tail
 from .tolerance import first_look
 
 _Budgets = dict[Key, Budget | Choices]
@@ -48,6 +49,9 @@ def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
     wrong = [key for key in doubtful if verdicts[key] is Verdict.WRONG]
     if not expected.is_f and all(key.is_derivative for key in wrong):
         verdicts |= dict.fromkeys(_tied({key: doubtful[key] for key in wrong}, expected.run), Verdict.TIE)
+    left = {key: x for key, x in doubtful.items() if verdicts[key] is Verdict.WRONG and isinstance(x, Budget)}
+    if not (expected.is_f or standard.precision) and all(budget.limits.factor for budget in left.values()):
+        verdicts |= dict.fromkeys(in_a_tail(left, expected.run, standard.working), Verdict.TAIL)
     for key in _zeros(
         {key: x for key, x in doubtful.items() if verdicts[key] is Verdict.ILL_CONDITIONED}, expected.run
     ):
@@ -87,7 +91,7 @@ def _of_f(expected: Expectation, standard: Standard) -> _Sampler:
     if standard.precision:
         rounding = Rounding(dtype, pointwise=dtype is not TF32 and not standard.is_autocast)
     else:  # what was widened goes back to the working dtype, and an upcast stays one
-        rounding = Rounding(dtype, only=run.precision) if run.precision else Rounding()
+        rounding = Rounding(dtype, only=run.precision) if run.precision else Rounding(narrow_attention=True)
     return lambda keys, seed: run.moved(dtype, seed).sample(keys, rounding, seed)
 
 

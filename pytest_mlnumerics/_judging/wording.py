@@ -26,6 +26,9 @@ DOUBTS = {
     " or pass rtol and atol",
     Verdict.NARROW_ROUNDING: "The error is large, and is explained only if f rounds to a narrow dtype where the"
     ' reference upcasts. If that is meant, pass that dtype as precision=. If not, pass precision="float32"',
+    Verdict.TAIL: "f differs only in a tail, where the result is tiny, and by no more than the rounding of the larger"
+    " results at smaller arguments. Many kernels lose those digits. Use smaller arguments or, if the tail must be"
+    " exact, pass rtol and atol=0",
     Verdict.TIE: "f differs only where values tie or lie exactly on a kink, and any choice there is a convention."
     " Use distinct, nonzero values, or leave the result out with outputs= or wrt=",
     Verdict.UNDEFINED: "The reference's gradient is NaN; use other arguments",

@@ -35,6 +35,14 @@ class Statistic(NamedTuple):
         return abs(self.value) > self.limit and self.limit < GROSS
 
 
+class Fault(NamedTuple):
+    """Some elements of a flat result."""
+
+    positions: Array
+    truth: Array
+    error: Array
+
+
 class Budget:
     """It keeps the reference's errors at the elements that miss the tolerance, and at a few that stand for all."""
 
@@ -75,6 +83,12 @@ class Budget:
 
     def elements_over(self) -> int:
         return max(int(np.count_nonzero(self.error > self.bounds())) - self.limits.outliers, 0)
+
+    def at_fault(self) -> Fault:
+        """The elements that are over their bounds or, if the result fails only as a whole, those that stand for all."""
+        if (over := self.error > self.bounds()).any():
+            return Fault(self.missed[over], self._truth[over], self.error[over])
+        return Fault(self._probes, self._probed, np.abs(self._ours))
 
     def misses(self) -> int:
         """A common factor that is far past its limit counts for all the elements that show it."""
@@ -121,6 +135,10 @@ class Budget:
     def rms_error_of(self, values: Array) -> float:
         """That of a run of the reference, from the probes."""
         return self._share(self._probe(values))
+
+    def is_under(self, values: Array) -> bool:
+        """Whether the truth is smaller, as a whole, than another result of the reference."""
+        return self._share(self._probed + self._probe(values)) > 1
 
     def rms_error_of_samples(self) -> float:
         return float(np.median([*map(self._share, self._samples)] or [0]))

@@ -89,7 +89,7 @@ class Declaration:
             def once() -> None:
                 __tracebackhide__ = True
                 found = check(**call)
-                refused.update(found if check is check_transforms else {})
+                refused.update(found.skipped if check is check_transforms else {})
 
             try:
                 in_each_configuration(once)
@@ -145,7 +145,7 @@ class Declaration:
     def _transforms(self, device: str, dtype: Any) -> tuple[Any, dict[str, Any]]:
         if self.framework == "numpy":
             raise NotApplicable("NumPy has no transforms")
-        return check_transforms, {"framework": self.framework, **self._for(check_reference, without=_FOR_ANOTHER_SIDE)}
+        return check_transforms, self._for(check_reference, without=_FOR_ANOTHER_SIDE)
 
     def _built(self, f: Any, dtype: Any, device: Any) -> Any:
         """A torch module is copied into the case's dtype and onto its device."""

@@ -10,16 +10,40 @@ from typing import Any
 
 from .._backends import owner
 from .._checks.reference.checks import check_reference
+from .._core.errors import NotApplicable
 from .._core.exceptions import Unsupported, attempt, call_user
+from .._core.results import CheckResult
+from .._execution.checking import counted
+from .._execution.prepare import Request
 
 _SECOND = 0.75  # times the first example, which keeps signs, order, probabilities and positive definiteness
 
 
-def check_transforms(f: Callable[..., Any], args: tuple[Any, ...], framework: str, **options: Any) -> dict[str, str]:
-    """Return the transforms that the op refuses, each with its reason. `options` are those of `check_reference`."""
+def check_transforms(
+    f: Callable[..., Any], args: Any, *, kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> CheckResult:
+    """Check that a function gives its plain outputs and gradients under `torch.compile` or `jax.jit`, and `vmap`.
+
+        check_transforms(torch.nn.functional.silu, torch.randn(4, 8))
+
+    A registered torch op also goes through `torch.library.opcheck`.
+
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple or one array.
+        kwargs: Its keyword arguments.
+        **options: The keywords of `check_reference`, which makes each comparison.
+
+    Returns:
+        The transforms that were checked, and those that `f` does not support.
+    """
     __tracebackhide__ = True
-    library, kwargs = importlib.import_module(framework), options.get("kwargs") or {}
-    refused = {}
+    request = Request.of(f, args, kwargs)
+    args, kwargs, framework = request.args, request.kwargs, request.framework
+    if framework == "numpy":
+        raise TypeError("NumPy has no transforms; pass torch tensors or JAX arrays")
+    library, refused = importlib.import_module(framework), {}
+    options |= {"kwargs": kwargs} if kwargs else {}
     if framework == "torch" and _is_registered(library, f):
         library.library.opcheck(f, args, kwargs)
     if framework == "torch" and (why := _lacks_compiler(library)):
@@ -48,12 +72,16 @@ def check_transforms(f: Callable[..., Any], args: tuple[Any, ...], framework: st
         refused["vmap"] = why
     else:
         _compare("vmap", mapped, looped, batch, options)
-    return refused
+    transforms = ("torch.compile" if framework == "torch" else "jit", "vmap")
+    if len(refused) == len(transforms):
+        raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in refused.items()))
+    return CheckResult(tuple(name for name in transforms if name not in refused), counted(refused))
 
 
 def _compare(transform: str, f: Any, plain: Any, args: Any, options: Mapping[str, Any]) -> None:
     __tracebackhide__ = True
-    check_reference(f, plain, args, **{**options, "err_msg": f"under {transform}"})
+    err_msg = ", ".join(filter(None, [options.get("err_msg"), f"under {transform}"]))
+    check_reference(f, plain, args, **{**options, "err_msg": err_msg})
 
 
 def _refusal(f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_mlnumerics import InconclusiveCheck, check_autocast, check_contract, check_grads, check_reference
+from pytest_mlnumerics.strategies import rebuild
 
 
 def report(*args, check=check_reference, **options):
@@ -336,3 +337,33 @@ def test_a_jax_dropout_keeps_its_mask(kept):
 
     args = in_jax(16, 64, dtype="float32"), jax.random.key(0)
     assert verdicts([dropout, lambda x, key: dropout(x, key, 1)], dropout, args) == ["right", "wrong"]
+
+
+def exact_gelu(x):
+    return x * torch.special.erfc(-x / 2**0.5) / 2
+
+
+@pytest.mark.parametrize(
+    ("f", "reference", "x"),
+    [
+        (F.gelu, exact_gelu, torch.full((3,), -3.7)),
+        (F.gelu, exact_gelu, torch.tensor([-7.0, -6.5])),
+        (torch.sigmoid, lambda x: 1 / (1 + (-x).exp()), torch.tensor([6.0, 5.5]).bfloat16()),
+    ],
+)
+def test_digits_lost_in_a_tail_are_inconclusive_unless_a_tolerance_asks_for_them(f, reference, x):
+    verdict, message = report(f, reference, x)
+    assert verdict == "inconclusive" and "only in a tail" in message
+    assert report(f, reference, x, rtol=1e-5, atol=0)[0] == "wrong"
+
+
+def test_neither_a_large_error_in_a_tail_nor_a_norms_gradient_is_excused():
+    assert report(lambda x: F.gelu(x, approximate="tanh"), exact_gelu, torch.full((3,), -3.7))[0] == "wrong"
+    assert report(lambda x: steeper(F.normalize(x), 1.1), F.normalize, bf16(4, 16, scale=30))[0] == "wrong"
+
+
+def test_a_fused_attention_may_have_another_kernel_for_another_layout():
+    q = rebuild((1, 2, 81, 8), "bfloat16", seed=132437347, layout="expanded")
+    k = rebuild((1, 2, 15, 8), "bfloat16", seed=1792469646, layout="channels_last")
+    check_contract(F.scaled_dot_product_attention, (q, k, rebuild(k.shape, "bfloat16", seed=1260306005)))
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()

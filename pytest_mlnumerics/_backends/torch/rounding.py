@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class TorchRounder(Rounder):
     def evaluate(self, function: Flat, arrays: Sequence[Any], constant: Sequence[bool]) -> list[Any]:
         given = (x for x, is_constant in zip(arrays, constant, strict=True) if not is_constant and is_dense(x))
         self._varying.update(x.untyped_storage() for x in given)
-        with sdpa_kernel(SDPBackend.MATH), each_operator(self._operator):  # a fused attention hides its matmuls
+        with _plain_attention(narrow=self.rounding.narrow_attention), each_operator(self._operator):
             return function(arrays)
 
     def dtype_of(self, array: Any) -> DType:
@@ -83,6 +84,12 @@ class TorchRounder(Rounder):
                 total = new_args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
                 shift = total - self.moved(total, noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)))
                 found[0] = found[0] + shift if name == "_log_softmax" else (found[0] * shift.exp()).clamp(max=1)
+            # A fused attention takes the sum that it subtracts from its rounded output, in which terms of the size
+            # of the incoming gradient may have cancelled.
+            is_16_bit_backward = name == "_softmax_backward_data" and self.dtype_of(args[0]).eps > FLOAT32.eps
+            if is_16_bit_backward and args[0].ndim and args[0].shape[args[2]] > 1:
+                terms = new_args[0].float().square().mean(args[2], True).sqrt()
+                found[0] = found[0] + new_args[1] * (terms - self.moved(terms, noise_of(self.dtype_of(args[0]))))
             return found
 
         returned = call_user(op, *args, **kwargs)
@@ -98,6 +105,18 @@ class TorchRounder(Rounder):
                 if new is not y:
                     y.copy_(new)
         return returned
+
+
+@contextlib.contextmanager
+def _plain_attention(*, narrow: bool) -> Iterator[None]:
+    """A fused attention hides its matmuls. torch's plain formula upcasts to float32, unless it is told not to."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(narrow or before)  # it holds on the CPU too
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
 
 
 def _results(returned: Any, args: Any) -> list[torch.Tensor]:
