@@ -18,6 +18,8 @@ NAMES = (
     "composed_verdicts",
     "op_db_verdicts",
     "op_suites",
+    "sequence_faults",
+    "sequence_hub",
     "contract_faults",
     "contract_alarms",
     "nan_origins",

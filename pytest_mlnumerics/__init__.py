@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from ._checks.gradients.orders import GradResult
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
     from ._checks.reference.result import ReferenceResult
+    from ._checks.sequences.causal import check_causal
+    from ._checks.sequences.incremental import check_incremental
+    from ._checks.sequences.ragged import check_packing, check_padding
     from ._compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._core.errors import InconclusiveCheck
     from ._core.results import CheckResult
@@ -50,11 +53,15 @@ __all__ = [
     "assert_close",
     "available",
     "check_autocast",
+    "check_causal",
     "check_contract",
     "check_devices",
     "check_finite",
     "check_grads",
+    "check_incremental",
     "check_jvp",
+    "check_packing",
+    "check_padding",
     "check_reference",
     "check_transforms",
     "check_vjp",
@@ -89,6 +96,9 @@ _HOMES = {
     "_checks.gradients.orders": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),
     "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
+    "_checks.sequences.causal": ("check_causal",),
+    "_checks.sequences.incremental": ("check_incremental",),
+    "_checks.sequences.ragged": ("check_packing", "check_padding"),
     "_core.results": ("CheckResult",),
     "_suites.transforms": ("check_transforms",),
     "plugin.op_suite": ("op_suite",),

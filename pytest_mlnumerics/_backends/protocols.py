@@ -19,6 +19,7 @@ Flat: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 # From one cotangent for each output to one gradient for each input, or None where no path leads to it.
 Pullback: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Enter: TypeAlias = Callable[[str, tuple[Any, ...], dict[str, Any]], None]  # a layer's name and its arguments
+Leave: TypeAlias = Callable[[Any], None]  # what it returned
 
 
 class Storage(Protocol):
@@ -288,7 +289,7 @@ class Module(ABC):
         """The modules inside it, by their qualified names."""
         return {}
 
-    def watching(self, enter: Enter, leave: Callable[[], None]) -> AbstractContextManager[Any]:
+    def watching(self, enter: Enter, leave: Leave) -> AbstractContextManager[Any]:
         """A context in which each call of one of its layers is announced."""
         return contextlib.nullcontext()
 

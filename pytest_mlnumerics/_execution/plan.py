@@ -22,12 +22,13 @@ class Plan:
     unaliased: Callable[[], Plan]  # the plan with an array that is passed twice as two
 
 
-def make_plan(request: Request, way: Way | None = None) -> Plan:
+def make_plan(request: Request, way: Way | None = None, adapt: Callable[[Program], Program] = lambda x: x) -> Plan:
+    """`adapt` is for a function that is not called on the arguments as they are."""
     __tracebackhide__ = True
 
     def planned(way: Way) -> Plan:
         __tracebackhide__ = True
-        program, started = prepare(request, way), _accelerators()
+        program, started = adapt(prepare(request, way)), _accelerators()
         first = call(program)
         if _accelerators() != started:  # the call started one, whose generator was therefore not noted
             return planned(way)

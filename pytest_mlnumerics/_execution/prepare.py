@@ -26,6 +26,7 @@ class Request:
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrt: Any = None
     outputs: Callable[[Any], Any] | None = None
+    held: tuple[Any, ...] = ()  # further functions that a run calls, and modules that it reaches
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any = None, wrt: Any = None, outputs: Any = None) -> Request:
@@ -41,10 +42,22 @@ class Request:
             raise TypeError(f"outputs must be a function, such as lambda y: y.logits, not {outputs!r}")
         return cls(function, tuple(args), dict(kwargs or {}), wrt, outputs)
 
+    def holding_captured_modules(self) -> Request:
+        """With the torch modules that its functions reach by themselves, which are then widened and checked too.
+
+        A torch module takes other tensors in place. A JAX module cannot, so it stays as it is.
+        """
+        functions = (self.function, *self.held)
+        is_torch = _backends.state("torch").is_module if "torch" in _backends.loaded() else lambda _: False
+        given = [*functions, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
+        known = {id(getattr(x, "__self__", x)) for x in given}
+        modules = (getattr(x, "__self__", x) for function in functions for x in reached(function) if is_torch(x))
+        return replace(self, held=(*self.held, *{id(x): x for x in modules if id(x) not in known}.values()))
+
     @property
     def frameworks(self) -> set[str]:
         """Those that its arrays and modules belong to."""
-        leaves = [self.function, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
+        leaves = [self.function, *self.held, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
         found = {backend.name for leaf in leaves if (backend := owner(leaf))}
         return found | {name for name in _backends.loaded() if any(map(_backends.state(name).is_module, leaves))}
 
@@ -74,6 +87,10 @@ def prepare(request: Request, way: Way) -> Program:
     reader = _Reader(way)
     places = [reader.place("", request.function)]
     places += [reader.place(name, leaf) for name, leaf in named_leaves(request.args, request.kwargs)]
+    for value in request.held:  # the first module's parameters are named as if it were the function
+        taken = {place.name for place in places if place.module}
+        names = ("", kind := type(getattr(value, "__self__", value)).__name__, f"{kind} {len(places)}")
+        places.append(reader.place(next(name for name in names if name not in taken), value))
     leaves = _with_selection(reader.leaves, request.wrt)
     if way.tracked is not None:
         leaves = [replace(leaf, tracked=way.tracked and leaf.checked, original=None) for leaf in leaves]
@@ -81,7 +98,8 @@ def prepare(request: Request, way: Way) -> Program:
     ordered = tuple(leaves[key] for key in keys)
     modules = [place.module.value for place in places if place.module]
     given = {id(getattr(module, "__self__", module)) for module in modules}
-    strangers = [x for x in reached(request.function) if id(getattr(x, "__self__", x)) not in given]
+    found_inside = (x for function in (request.function, *request.held) for x in reached(function))
+    strangers = [x for x in found_inside if id(getattr(x, "__self__", x)) not in given]
     hidden = [found for x in strangers if _backends.is_module(x) and (found := _backends.module(x))]
     roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in hidden)]
     return Program(
@@ -98,6 +116,7 @@ def prepare(request: Request, way: Way) -> Program:
         tuple(_backends.state(name).randomness() for name in _backends.loaded()),
         request.outputs,
         way.region,
+        held=request.held,
     )
 
 

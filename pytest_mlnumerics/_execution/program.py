@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from .checking import begin_run, current_run
 from .leaves import Leaf
 from .state import Snapshot
 
+_P = TypeVar("_P", bound="Program")
 Region: TypeAlias = Callable[["Program", "Bound"], AbstractContextManager[Any]]
 
 
@@ -43,6 +44,7 @@ class Bound(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     arrays: Callable[[], dict[str, Any]]
+    held: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +61,14 @@ class Program:
     inputs: tuple[Leaf, ...]  # the floating arrays, which are widened, moved and differentiated
     constants: tuple[Leaf, ...]
     keys: tuple[int, ...]  # one for each array of the flat list
-    places: tuple[Place, ...]  # for the function, and for each leaf of args and kwargs
+    places: tuple[Place, ...]  # for the function, for each leaf of args and kwargs, and for each of `held`
     snapshot: Snapshot
     hidden: tuple[Module, ...]  # the modules that the function reaches by itself
     randomness: tuple[Randomness, ...]
     select: Callable[[Any], Any] | None = None  # the caller's `outputs=`
     region: Region | None = None  # around the forward pass
     output_names: Mapping[str, str] = field(default_factory=dict)  # those of the program that this is compared with
+    held: tuple[Any, ...] = ()  # further functions that a run calls, and modules that it reaches
 
     @property
     def arrays(self) -> Arrays:
@@ -103,7 +106,7 @@ class Program:
         """Its fields, from which to make a program of a subclass."""
         return {part.name: getattr(self, part.name) for part in fields(Program)} | changes
 
-    def checking(self, names: set[str]) -> Program:
+    def checking(self: _P, names: set[str]) -> _P:
         """The same program, differentiated in `names` alone."""
         return replace(self, inputs=tuple(replace(leaf, checked=leaf.name in names) for leaf in self.inputs))
 
@@ -196,6 +199,7 @@ class Program:
 
         function = fill(self.places[0], self.function) if self.places[0].module else self.function
         args, kwargs = self.map_arguments(fill)
+        others = tuple(map(fill, self.places[len(self.places) - len(self.held) :], self.held))
 
         def read() -> dict[str, Any]:
             found = {name: leaf for name, leaf in named_leaves(args, kwargs) if owner(leaf)}
@@ -205,7 +209,7 @@ class Program:
                         found[slot_name(place.name, name, place.module.slots[name].is_parameter)] = array
             return found
 
-        return Bound(function, args, kwargs, read)
+        return Bound(function, args, kwargs, read, others)
 
     def map_arguments(self, function: Callable[[Place, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         pending = list(self.places[:0:-1])

@@ -53,6 +53,8 @@ class Run:
         rounder, rng = Rounder(Rounding(), seed), np.random.default_rng(seed)
 
         def move(leaf: Leaf) -> Leaf:
+            if leaf.role == "buffer" and (leaf.values == np.round(widen(leaf.values).real)).all():
+                return leaf  # a mask, which may be compared with 1
             own = leaf.dtype.in_precision(self.precision)
             noise = noise_of(dtype if dtype.eps > FLOAT32.eps else min(dtype, leaf.dtype, key=lambda x: x.eps))
             values = leaf.dtype.in_precision(FLOAT32 if noise > FLOAT32.eps else FLOAT64).store(leaf.values)
@@ -65,8 +67,9 @@ class Run:
             np.copyto(new, values, where=~(sizes <= own.largest) | ((sizes > 1) & (np.abs(values) <= 1)))
             return replace(leaf, values=own.store(new), dtype=own, original=None)
 
-        seeds = ({name: move(x) for name, x in given.items()} for given in (self.cotangents, self.tangents))
-        return Run(replace(self.program, inputs=tuple(map(move, self.program.inputs))), self.precision, *seeds)
+        cotangents, tangents = ({n: move(x) for n, x in given.items()} for given in (self.cotangents, self.tangents))
+        program = replace(self.program, inputs=tuple(map(move, self.program.inputs)))
+        return replace(self, program=program, cotangents=cotangents, tangents=tangents)
 
     def scaled(self, factor: float) -> Run:
         """With the arguments times `factor`, and a module's own arrays as they are."""

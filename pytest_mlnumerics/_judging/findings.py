@@ -48,6 +48,7 @@ class Standard:
     outliers: Callable[[int], int] = lambda _: 0
     unbiased: bool = False
     is_autocast: bool = False  # then only matmuls and their kin use `precision`, and an overflow is wrong
+    doubts_tails: bool = False  # whether digits that are lost in a tail are inconclusive, and not wrong
 
 
 @dataclass(frozen=True)

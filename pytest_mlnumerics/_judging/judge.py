@@ -42,6 +42,9 @@ def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
     doubtful = {key: x.budget for key, x in findings.items() if x.budget and x.budget.is_measured and x.budget.misses()}
     narrowed: dict[Key, DType] = {}
     if expected.is_f:
+        is_wider = standard.is_autocast or expected.run.precision not in (None, standard.working)
+        for key, budget in () if is_wider else doubtful.items():
+            budget.add(expected.truth[key.plain].values)  # f's own run is no more exact than a sample, so it is one
         _sample(doubtful, _of_f(expected, standard))
     elif doubtful:
         narrowed = _sample_reference(doubtful, expected, standard)
@@ -50,7 +53,7 @@ def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
     if not expected.is_f and all(key.is_derivative for key in wrong):
         verdicts |= dict.fromkeys(_tied({key: doubtful[key] for key in wrong}, expected.run), Verdict.TIE)
     left = {key: x for key, x in doubtful.items() if verdicts[key] is Verdict.WRONG and isinstance(x, Budget)}
-    if not (expected.is_f or standard.precision) and all(budget.limits.factor for budget in left.values()):
+    if standard.doubts_tails and all(budget.limits.factor for budget in left.values()):
         verdicts |= dict.fromkeys(in_a_tail(left, expected.run, standard.working), Verdict.TAIL)
     for key in _zeros(
         {key: x for key, x in doubtful.items() if verdicts[key] is Verdict.ILL_CONDITIONED}, expected.run

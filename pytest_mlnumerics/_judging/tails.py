@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._core.dtypes import Array, DType, finite_size, widen
+from .._core.dtypes import FLOAT32, Array, DType, finite_size, widen
 from .._execution.keys import Key
 from .._execution.sampling import Run
 from .._numerics.budget import Budget
@@ -25,7 +25,7 @@ def in_a_tail(budgets: Mapping[Key, Budget], run: Run, dtype: DType) -> set[Key]
     """The results that grow steeply to a plateau as the arguments shrink, and are off by the plateau's rounding."""
     faults = {key: budget.at_fault() for key, budget in budgets.items()}
     sizes = {key: np.abs(fault.truth) for key, fault in faults.items()}
-    found = set()
+    shares, found = dict.fromkeys(budgets, rounding_share(dtype)), set()
     for halvings in range(1, _HALVINGS + 1):
         results = run.scaled(0.5**halvings).sample({key.plain for key in sizes}, None, 0) if sizes else {}
         for key, before in list(sizes.items()):
@@ -33,14 +33,14 @@ def in_a_tail(budgets: Mapping[Key, Budget], run: Run, dtype: DType) -> set[Key]
             if key.plain not in results or (values := results[key.plain].values).size != budgets[key].size:
                 continue
             now = finite_size(widen(values.reshape(-1)[faults[key].positions]))
-            # The small probabilities of a softmax grow too, but it shrinks as a whole, and has no digits to lose.
-            if halvings == 1 and not (
-                _mostly(now > _STEEP * before, faults[key].error) and budgets[key].is_under(values)
-            ):
+            if halvings == 1 and not _mostly(now > _STEEP * before, faults[key].error):
                 continue
+            # The small probabilities of a softmax grow too. But it shrinks as a whole, and loses no digits in 16 bits.
+            if halvings == 1 and not budgets[key].is_under(values):
+                shares[key] = rounding_share(dtype.in_precision(FLOAT32))
             if (now > _LEVEL * before).any():
                 sizes[key] = np.maximum(before, now)
-            elif (faults[key].error <= rounding_share(dtype) * np.maximum(before, now)).all():
+            elif (faults[key].error <= shares[key] * np.maximum(before, now)).all():
                 found.add(key)
     return found
 

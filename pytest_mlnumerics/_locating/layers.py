@@ -86,7 +86,7 @@ def _recorded(reference: Program) -> _Call:
         counts[name] += 1
         open_calls.append(_Call(name, counts[name], *copy.deepcopy((args, kwargs), memo)))
 
-    def leave() -> None:
+    def leave(_: object) -> None:
         finished = open_calls.pop()
         open_calls[-1].children.append(finished)
 

@@ -348,6 +348,7 @@ def exact_gelu(x):
     [
         (F.gelu, exact_gelu, torch.full((3,), -3.7)),
         (F.gelu, exact_gelu, torch.tensor([-7.0, -6.5])),
+        (F.gelu, exact_gelu, torch.tensor([-3.2, -3.1, -3.0, 5.0]).repeat(16)),
         (torch.sigmoid, lambda x: 1 / (1 + (-x).exp()), torch.tensor([6.0, 5.5]).bfloat16()),
     ],
 )
@@ -366,4 +367,18 @@ def test_a_fused_attention_may_have_another_kernel_for_another_layout():
     q = rebuild((1, 2, 81, 8), "bfloat16", seed=132437347, layout="expanded")
     k = rebuild((1, 2, 15, 8), "bfloat16", seed=1792469646, layout="channels_last")
     check_contract(F.scaled_dot_product_attention, (q, k, rebuild(k.shape, "bfloat16", seed=1260306005)))
+    one_key = torch.ones(1, 2, 1, 8)  # the gradient of the queries is zero, and one kernel leaves a residue
+    check_contract(F.scaled_dot_product_attention, (torch.ones(1, 2, 128, 8), one_key, one_key.clone()))
     assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
+@pytest.mark.parametrize("check", [check_grads, check_autocast])
+def test_a_fused_attention_rounds_the_sum_that_its_backward_pass_subtracts(check):
+    one_key = rebuild((1, 2, 128, 8), "float32", seed=146615382), torch.randn(1, 2, 1, 8), torch.randn(1, 2, 1, 8)
+    few_keys = [rebuild((1, 2, n, 8), "float32", seed=s) for n, s in ((65, 3267125073), (5, 9), (5, 1135201692))]
+    for args in (one_key, few_keys):
+        check(F.scaled_dot_product_attention, args)
+
+
+def test_a_zero_in_a_tail_is_no_overflow():
+    assert report(F.gelu, torch.tensor([[-6.03]]), check=check_grads)[0] != "wrong"

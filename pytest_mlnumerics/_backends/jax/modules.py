@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..protocols import Enter, Module, Slot
+from ..protocols import Enter, Leave, Module, Slot
 
 
 def kind_of(value: Any) -> Callable[[Any], Module] | None:
@@ -46,7 +46,7 @@ class _JaxModule(Module):
         return found
 
     @contextlib.contextmanager
-    def watching(self, enter: Enter, leave: Callable[[], None]) -> Iterator[None]:
+    def watching(self, enter: Enter, leave: Leave) -> Iterator[None]:
         """These libraries have no hooks, so the layers' classes are patched."""
         layers = self.layers()
         names = {id(layer): name for name, layer in layers.items()}
@@ -56,10 +56,12 @@ class _JaxModule(Module):
                 if id(layer) not in names:
                     return original(layer, *args, **kwargs)
                 enter(names[id(layer)], args, kwargs)
+                result = None
                 try:
-                    return original(layer, *args, **kwargs)
+                    result = original(layer, *args, **kwargs)
+                    return result
                 finally:
-                    leave()
+                    leave(result)
 
             return call
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-from ..protocols import Enter, Module, Slot
+from ..protocols import Enter, Leave, Module, Slot
 
 
 class TorchModule(Module):
@@ -52,10 +52,10 @@ class TorchModule(Module):
         return {name: part for name, part in named if name}
 
     @contextlib.contextmanager
-    def watching(self, enter: Enter, leave: Callable[[], None]) -> Iterator[None]:
+    def watching(self, enter: Enter, leave: Leave) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for name, layer in self.layers().items():
                 before = functools.partial(lambda name, _, args, kwargs: enter(name, args, kwargs), name)
                 hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                hooks.enter_context(layer.register_forward_hook(lambda *_: leave(), always_call=True))
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, result: leave(result), always_call=True))
             yield

@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, as_dtype, coarser
 from ..._core.exceptions import call_user
 from ..protocols import Flat
 from ..rounding import Operation, Rounder, Rounding, noise_of
@@ -50,6 +50,15 @@ class TorchRounder(Rounder):
     def scaled(self, array: Any, factors: Array, noise: float) -> Any:
         return torch.addcmul(array, array, torch.from_numpy(factors).to(array.device), value=noise)
 
+    def _row_sum_error(self, incoming: torch.Tensor, axis: int, own: DType) -> Any:
+        """A fused attention takes the sum that softmax's backward pass subtracts from its own rounded output.
+
+        In that sum, terms of the size of the incoming gradient may have cancelled.
+        """
+        rows = self.cast(incoming, self.dtype_of(incoming).in_precision(FLOAT32)).square().mean(axis, True)
+        terms = rows.maximum(rows.nanmedian() * (rows > 0)).sqrt()
+        return terms - self.moved(terms, noise_of(coarser(own, self.rounding.dtype)))
+
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, tensors = op.__name__.partition(".")[0], [x for x in tree_leaves((args, kwargs)) if is_dense(x)]
         # A 16-bit kernel may round the means that all elements of a row share, and gelu's 1 + erf cancels in its tail.
@@ -84,12 +93,8 @@ class TorchRounder(Rounder):
                 total = new_args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
                 shift = total - self.moved(total, noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)))
                 found[0] = found[0] + shift if name == "_log_softmax" else (found[0] * shift.exp()).clamp(max=1)
-            # A fused attention takes the sum that it subtracts from its rounded output, in which terms of the size
-            # of the incoming gradient may have cancelled.
-            is_16_bit_backward = name == "_softmax_backward_data" and self.dtype_of(args[0]).eps > FLOAT32.eps
-            if is_16_bit_backward and args[0].ndim and args[0].shape[args[2]] > 1:
-                terms = new_args[0].float().square().mean(args[2], True).sqrt()
-                found[0] = found[0] + new_args[1] * (terms - self.moved(terms, noise_of(self.dtype_of(args[0]))))
+            if name == "_softmax_backward_data" and args[0].ndim:
+                found[0] = found[0] + new_args[1] * self._row_sum_error(new_args[0], args[2], self.dtype_of(args[0]))
             return found
 
         returned = call_user(op, *args, **kwargs)

@@ -64,6 +64,7 @@ class Contract:
         dtype = coarsest([*self.case.program.inputs, *found.values()])
         standard = replace(
             own_standard(dtype),
+            doubts_tails=True,
             allowance=lambda y: Allowance(dtype, make_options().for_check().tolerance(dtype, y.device or "cpu")),
         )
         expected = Expectation(Run(self.case.program, None, self.case.seeds), self.plain)

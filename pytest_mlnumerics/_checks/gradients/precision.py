@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT64, Array, finite_size, largest_finite, widen
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size, largest_finite, widen
 from ..._core.tolerances import Tolerance
 from ..._execution.cotangents import cotangents_of
 from ..._execution.keys import Key, Kind, Results, keyed
@@ -79,6 +79,9 @@ def check_outputs(own: Point, wide: Point | None) -> None:
 def _collapsed(own: Point, wide: Point) -> Array:
     """Zeros in place of sizeable values, which go away at inputs near 1. A dropout mask's zeros would stay."""
     zeroed: Array = own.base == 0
+    # Nothing overflows at moderate inputs, so a tiny value that is lost there lies in a tail, as gelu's does at -6.
+    if zeroed.any() and all(1 / 16 <= largest_finite(x) <= 16 for x in own.values):
+        zeroed &= finite_size(wide.base) > FLOAT32.eps
     for output, span in zip(own.outputs, own.spans, strict=True) if zeroed.any() else ():
         size = finite_size(wide.base[span])
         zeroed[span] &= size > max(size.max(initial=0) / 4, output.dtype.smallest_normal)

@@ -50,4 +50,5 @@ class Terms:
             self.options.outliers_among,
             self.unbiased,
             is_autocast=self.autocast is not None,
+            doubts_tails=not (self.autocast or self.precision),
         )

@@ -1,0 +1,148 @@
+"""The sequence checks on every causal language model in transformers that builds in a tiny configuration.
+
+Each has random weights, runs in float32 on two rows of 16 ids, and has a window of 6 where it has one. A model that
+takes position ids gets them from the mask. Each failure is then repeated without the checks, by comparing two calls in
+plain torch, and counts as the model's own behaviour if they differ by over 100 times float32's rounding.
+"""
+
+import argparse
+import collections
+import contextlib
+import inspect
+import warnings
+
+import torch
+import transformers
+from tables import print_table
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from verdicts import verdict
+
+from pytest_mlnumerics import check_causal, check_incremental, check_padding
+
+LENGTH, MOST_PARAMETERS = 16, 8_000_000
+SIZES = {
+    32: "hidden_size n_embd d_model emb_dim embed_dim hidden_dim embedding_size embedding_dim word_embed_proj_dim"
+    " attention_hidden_size lru_width",
+    64: "intermediate_size n_inner ffn_dim d_ff d_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size"
+    " intermediate_size_mlp mamba_d_ssm max_position_embeddings n_positions",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"
+    " kv_lora_rank q_lora_rank mamba_d_head hidden_size_per_layer_input",
+    8: "head_dim d_head d_kv kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim state_size"
+    " mamba_d_state mamba_chunk_size chunk_size linear_key_head_dim linear_value_head_dim",
+    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads attention_heads"
+    " encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads"
+    " linear_num_key_heads linear_num_value_heads",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_experts_per_tok moe_k moe_topk",
+    1: "n_group topk_group n_groups first_k_dense_replace pad_token_id bos_token_id eos_token_id",
+    6: "sliding_window window_size attention_window_size attention_chunk_size",
+    96: "vocab_size vocab_size_per_layer_input",
+}
+CACHES = ("past_key_values", "cache_params", "state", "mems")
+
+
+def shrunk(config):
+    """The same kind of configuration, made anew so that what it derives from the sizes follows them."""
+    known = config.to_dict()
+    changes = {key: size for size, keys in SIZES.items() for key in keys.split() if isinstance(known.get(key), int)}
+    changes |= {key: shrunk(part) for key in config.sub_configs if (part := getattr(config, key, None))}
+    changes |= {key: value for key, value in (("is_decoder", True), ("initializer_range", 0.2)) if key in known}
+    if "qk_rope_head_dim" in changes:
+        changes.pop("head_dim", None)
+    return type(config)(**changes)
+
+
+def build(kind):
+    config = shrunk(transformers.AutoConfig.for_model(kind))
+    with torch.device("meta"):
+        if (count := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
+            raise ValueError(f"it still has {count:,} parameters")
+    return transformers.AutoModelForCausalLM.from_config(config).float().eval()
+
+
+class Calls:
+    """A model's three ways of being called, and each property tested by hand."""
+
+    def __init__(self, model):
+        self.model, self.takes = model, inspect.signature(model.forward).parameters
+        self.cache = next((name for name in CACHES if name in self.takes), None)
+
+    def full(self, ids):
+        return self.model(ids).logits
+
+    def step(self, cache, ids):
+        result = self.model(ids, use_cache=True, **{self.cache: cache})
+        return getattr(result, self.cache), result.logits
+
+    def padded(self, ids, mask):
+        positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if "position_ids" in self.takes else {}
+        return self.model(ids, attention_mask=mask.long(), **positions).logits
+
+    def causal_by_hand(self, ids):
+        for cut in range(1, LENGTH):
+            yield self.full(torch.cat([ids[:, :cut], ids.flip(0)[:, cut:]], 1))[:, :cut], self.full(ids)[:, :cut]
+
+    def incremental_by_hand(self, ids):
+        for sizes in ([1] * LENGTH, [10] + [1] * 6, [3, 5, 1, 2, 5]):
+            cache, parts = None, []
+            for chunk in ids.split(sizes, 1):
+                cache, logits = self.step(cache, chunk)
+                parts.append(logits)
+            yield torch.cat(parts, 1), self.full(ids)
+
+    def padding_by_hand(self, ids, side):
+        for length in (1, 9, 15):
+            mask = (torch.arange(LENGTH) < length).expand(2, -1)
+            mask = mask.flip(1) if side == "left" else mask
+            yield self.padded(ids, mask)[:1, mask[0]], self.padded(ids[:1, mask[0]], mask[:1, mask[0]])
+
+    def properties(self, ids):
+        """Each with its check, and the pairs that should agree."""
+        found = {"causal": (lambda: check_causal(self.full, ids), self.causal_by_hand(ids))}
+        if self.cache:
+            found["incremental"] = lambda: check_incremental(self.step, self.full, ids), self.incremental_by_hand(ids)
+        for side in ("right", "left") if "attention_mask" in self.takes else ():
+            pairs = self.padding_by_hand(ids, side)
+            found[f"padding, {side}"] = lambda side=side: check_padding(self.padded, ids, side=side), pairs
+        return found
+
+
+def outcome(check, pairs):
+    try:
+        with torch.no_grad():
+            differences = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs])
+    except Exception as error:
+        return "the model raises", repr(error)[:200]
+    differs = not differences.max() <= 100 * torch.finfo().eps
+    try:
+        found, report = verdict(check)
+    except Exception as error:
+        return "raises in the check", repr(error)[:200]
+    if found == "pass":
+        return ("pass, but differs by hand" if differs else "pass"), f"{differences.max():.2g}"
+    return f"{found}, {'confirmed' if differs else 'not confirmed'} by hand", f"{differences.max():.2g} {report}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    counts, kinds, built = collections.defaultdict(collections.Counter), parser.parse_args().kinds, 0
+    for kind in kinds:
+        torch.manual_seed(0)
+        calls, ids = None, torch.randint(3, 96, (2, LENGTH))
+        with contextlib.suppress(Exception):
+            (candidate := Calls(build(kind))).full(ids)
+            calls, built = candidate, built + 1
+        for name, both in calls.properties(ids).items() if calls else ():
+            found, report = outcome(*both)
+            counts[name][found] += 1
+            if found != "pass":
+                print(kind, name, found, report, sep=" | ", flush=True)
+    print(f"\n{built} of {len(kinds)} models build, in transformers {transformers.__version__}\n")
+    outcomes = sorted({found for count in counts.values() for found in count})
+    print_table(["check", *outcomes], ([name, *(count[o] for o in outcomes)] for name, count in counts.items()))
+
+
+if __name__ == "__main__":
+    main()

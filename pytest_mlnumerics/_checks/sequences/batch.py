@@ -1,0 +1,161 @@
+"""A program whose arguments are a batch of sequences, and which may call its function on parts of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..._backends import argument_trees, owner
+from ..._core.dtypes import Array, largest_finite, widen
+from ..._core.trees import Path, render
+from ..._execution.leaves import Leaf
+from ..._execution.prepare import Request
+from ..._execution.program import Bound, Program, named_leaves
+
+Arrays = dict[str, Any]
+Cut = Callable[[Any, int], Any]  # from an argument and its axis of positions to the part that one call gets
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Program):
+    """Its outputs have one entry on axis 0 for each real position, row by row, or if pooled one for each row.
+
+    So any two arrangements of the same batch give outputs of the same shapes.
+    """
+
+    axes: Mapping[str, int] = field(kw_only=True)  # of each sequence among the arguments. With 0 there is one row
+    real: Array = field(kw_only=True)  # rows by positions: false where a row is padded
+    arrange: Callable[[Batch, Bound], Arrays] = field(kw_only=True)  # makes the calls
+    out_axes: Mapping[str, int | None] = field(kw_only=True)  # None for a pooled output
+    # Makes one call, and returns more than its outputs: the search for a layer adds those of each layer.
+    tap: Callable[[Bound, Callable[[], Arrays]], Arrays] | None = field(kw_only=True, default=None)
+
+    @property
+    def rows(self) -> int:
+        return int(self.real.shape[0])
+
+    @property
+    def length(self) -> int:
+        return int(self.real.shape[1])
+
+    @property
+    def has_rows(self) -> bool:
+        return all(self.axes.values())
+
+    @property
+    def sequences(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.name in self.axes]
+
+    def invoke(self, bound: Bound) -> Any:
+        return self.arrange(self, bound)
+
+    def named(self, tree: Any) -> Arrays:
+        return dict(tree)
+
+    def call(self, bound: Bound, cut: Cut, *extra: Array) -> Arrays:
+        """The outputs of one call, on a part of each sequence and with `extra` after the other arguments."""
+        like = self.sequences[0]
+        added = (like.backend.adopt(values.copy(), like.device) for values in extra)
+        part = self.cut(bound, cut)
+        return self.tapped(bound, lambda: Program.invoke(self, part._replace(args=(*part.args, *added))))
+
+    def tapped(self, bound: Bound, run: Callable[[], Any]) -> Arrays:
+        def outputs() -> Arrays:
+            return Program.named(self, run())
+
+        return self.tap(bound, outputs) if self.tap else outputs()
+
+    def cut(self, bound: Bound, cut: Cut) -> Bound:
+        def mapped(root: str, tree: Any) -> Any:
+            def visit(path: Path, leaf: Any) -> Any:
+                return cut(leaf, self.axes[name]) if (name := root + render(path)) in self.axes else leaf
+
+            return argument_trees.map(visit, tree)
+
+        args = tuple(mapped(f"args[{index}]", x) for index, x in enumerate(bound.args))
+        return bound._replace(args=args, kwargs={k: mapped(f"kwargs[{k!r}]", x) for k, x in bound.kwargs.items()})
+
+    def with_rows(self, rows: Array) -> Batch:
+        """The given rows, which may repeat."""
+        if np.array_equal(rows, np.arange(self.rows)):
+            return self
+        return replace(self.with_values({x.name: x.values[rows] for x in self.sequences}), real=self.real[rows])
+
+    def with_values(self, values: Mapping[str, Array]) -> Batch:
+        def new(leaf: Leaf) -> Leaf:
+            return replace(leaf, values=values[leaf.name], layout=None, original=None) if leaf.name in values else leaf
+
+        return replace(self, inputs=tuple(map(new, self.inputs)), constants=tuple(map(new, self.constants)))
+
+    def changed(self, where: Array, others: Mapping[str, Array]) -> Batch:
+        """With the values of `others` at the positions that `where` marks."""
+        leaves = (leaf for leaf in self.sequences if leaf.name in others)
+        return self.with_values({x.name: np.where(self.spread(where, x), others[x.name], x.values) for x in leaves})
+
+    def spread(self, where: Array, sequence: Leaf) -> Array:
+        """A mask over rows and positions, in the shape of an argument."""
+        shape = [1] * sequence.values.ndim
+        shape[0], shape[self.axes[sequence.name]] = self.rows, self.length
+        return np.broadcast_to(where.reshape(shape), sequence.values.shape)
+
+    def entries(self, where: Array, output: str) -> Array:
+        """A mask over rows and positions, as one over the first axis of an output."""
+        return np.asarray(where.any(axis=1) if self.out_axes[output] is None else where[self.real])
+
+    def other_values(self, seed: int, scale: float) -> dict[str, Array]:
+        """For each sequence, valid values that differ at each element. Floats are up to `scale` times as large."""
+        rng, found = np.random.default_rng(seed), {}
+        for leaf in self.sequences:
+            values = leaf.values
+            if leaf.dtype.inexact:
+                # A neighbour's value has the sign that its feature needs, and a probability stays one.
+                neighbours = widen(np.roll(values, 1, self.axes[leaf.name]))
+                largest = largest_finite(neighbours) or 1.0
+                factor = min(scale, (1.0 if largest <= 1 else leaf.dtype.largest) / largest)
+                found[leaf.name] = leaf.dtype.store(neighbours * factor * rng.uniform(0.5, 1, values.shape))
+            elif (ids := np.unique(values)).size > 1:
+                steps = rng.integers(1, ids.size, values.shape)
+                found[leaf.name] = ids[(np.searchsorted(ids, values) + steps) % ids.size]
+        return found
+
+
+def sequence_axes(request: Request, axis: Any) -> tuple[dict[str, int], tuple[int, int]]:
+    """The axis of positions of each sequence by name, and the numbers of rows and positions."""
+    each = list(axis) if isinstance(axis, tuple | list) else None
+    if any(entry is not None and type(entry) is not int for entry in each or [axis]) or axis is None:
+        raise TypeError(f"axis must be an int, or an int or None for each argument, not {axis!r}")
+    if each is not None and len(each) != len(request.args):
+        raise ValueError(f"axis has {len(each)} entries, and args {len(request.args)}; give one for each argument")
+    shapes = {name: tuple(x.shape) for name, x in named_leaves(request.args, request.kwargs) if owner(x)}
+    axes = {}
+    for name, shape in shapes.items():
+        if not name.startswith("args["):
+            continue
+        own = axis if each is None else each[int(name[5 : name.index("]")])]
+        if own is not None and (shape or each is not None):
+            if not -len(shape) <= own < len(shape):
+                raise ValueError(
+                    f"axis={own} is no axis of {name}, whose shape is {shape}."
+                    " If it is no sequence, give an axis or None for each argument, as in axis=(1, None)"
+                )
+            axes[name] = own % len(shape)
+    if not axes:
+        raise ValueError("args hold no sequence; pass arrays with rows on axis 0 and positions on `axis`")
+    sizes = {name: _size(shapes[name], own) for name, own in axes.items()}
+    if len(set(sizes.values())) > 1 or len(set(map(bool, axes.values()))) > 1:
+        found = "; ".join(f"{name} has {rows} rows of length {length}" for name, (rows, length) in sizes.items())
+        raise ValueError(
+            f"the sequences differ in length or in rows: {found}."
+            " If one is no sequence, give an axis or None for each argument, as in axis=(1, None)"
+        )
+    first, size = next(iter(axes.values())), next(iter(sizes.values()))
+    # A keyword argument has no entry in `axis`, so it is a sequence if it has the shape of one.
+    keywords = (name for name in shapes if name.startswith("kwargs[") and len(shapes[name]) > first)
+    return axes | {name: first for name in keywords if _size(shapes[name], first) == size}, size
+
+
+def _size(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    return shape[0] if axis else 1, shape[axis]
