@@ -20,6 +20,7 @@ NAMES = (
     "op_suites",
     "sequence_faults",
     "sequence_hub",
+    "rank_faults",
     "contract_faults",
     "contract_alarms",
     "nan_origins",

@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import inspect
+import time
 import warnings
 
 import torch
@@ -37,7 +38,7 @@ SIZES = {
     6: "sliding_window window_size attention_window_size attention_chunk_size",
     96: "vocab_size vocab_size_per_layer_input",
 }
-CACHES = ("past_key_values", "cache_params", "state", "mems")
+CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 def shrunk(config):
@@ -125,9 +126,11 @@ def outcome(check, pairs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    counts, kinds, built = collections.defaultdict(collections.Counter), parser.parse_args().kinds, 0
+    counts, kinds, built = collections.defaultdict(collections.Counter), options.kinds, 0
     for kind in kinds:
         torch.manual_seed(0)
         calls, ids = None, torch.randint(3, 96, (2, LENGTH))
@@ -137,8 +140,8 @@ def main():
         for name, both in calls.properties(ids).items() if calls else ():
             found, report = outcome(*both)
             counts[name][found] += 1
-            if found != "pass":
-                print(kind, name, found, report, sep=" | ", flush=True)
+            if found != "pass" or options.verbose:
+                print(time.strftime("%X"), kind, name, found, report, sep=" | ", flush=True)
     print(f"\n{built} of {len(kinds)} models build, in transformers {transformers.__version__}\n")
     outcomes = sorted({found for count in counts.values() for found in count})
     print_table(["check", *outcomes], ([name, *(count[o] for o in outcomes)] for name, count in counts.items()))

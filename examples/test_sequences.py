@@ -26,8 +26,8 @@ def test_no_position_sees_a_later_one(llama, ids):
 
 def test_the_cache_agrees_with_the_full_pass(llama, ids):
     def step(cache, ids):
-        result = llama(ids, past_key_values=cache, use_cache=True)
-        return result.past_key_values, result.logits
+        result = llama(ids, cache=cache, use_cache=True)
+        return result.cache, result.logits
 
     check_incremental(step, lambda ids: llama(ids).logits, ids)
 

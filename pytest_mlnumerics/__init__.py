@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ._core.errors import InconclusiveCheck
     from ._core.results import CheckResult
     from ._core.tolerances import Tolerance
+    from ._ranks.adapter import on_ranks
     from ._suites.transforms import check_transforms
     from .plugin.decorators import (
         requires,
@@ -66,6 +67,7 @@ __all__ = [
     "check_transforms",
     "check_vjp",
     "objects_are_equal",
+    "on_ranks",
     "op_suite",
     "requires",
     "requires_amp",
@@ -99,6 +101,7 @@ _HOMES = {
     "_checks.sequences.causal": ("check_causal",),
     "_checks.sequences.incremental": ("check_incremental",),
     "_checks.sequences.ragged": ("check_packing", "check_padding"),
+    "_ranks.adapter": ("on_ranks",),
     "_core.results": ("CheckResult",),
     "_suites.transforms": ("check_transforms",),
     "plugin.op_suite": ("op_suite",),

@@ -16,7 +16,7 @@ ROWS = [
     ["_execution", "_compare", "_capabilities"],
     ["_judging", "_locating", "_strategies", "_audit"],
     ["_checks.gradients", "_checks.reference", "_checks.contract", "_checks.finite", "_checks.sequences", "strategies"],
-    ["_suites"],
+    ["_suites", "_ranks"],
     ["plugin"],
 ]
 MODULES = {

@@ -3,9 +3,28 @@
 from __future__ import annotations
 
 from types import FrameType
+from typing import NamedTuple
+
+_RUNNERS = ("_pytest.", "hypothesis.", "unittest.")
 
 
-def frame_in_test(frame: FrameType, test_name: str) -> FrameType | None:
+class CallLines(NamedTuple):
+    """Each place is a file and a line."""
+
+    called: tuple[str, int]
+    in_test: tuple[str, int] | None
+    is_by_runner: bool  # as when the gradcheck marker makes the call
+
+
+def call_lines(frame: FrameType, test_name: str) -> CallLines:
+    found = _frame_in_test(frame, test_name)
+    # On a rank, only the worker's one-line program lies beyond our own frames.
+    is_by_runner = frame.f_globals.get("__name__", "").startswith(_RUNNERS) or frame.f_code.co_filename == "<string>"
+    in_test = found and (found.f_code.co_filename, found.f_lineno)
+    return CallLines((frame.f_code.co_filename, frame.f_lineno), in_test, is_by_runner)
+
+
+def _frame_in_test(frame: FrameType, test_name: str) -> FrameType | None:
     """The innermost frame in the source of the test, which may be that of a function defined inside it."""
     stack = []
     caller: FrameType | None = frame

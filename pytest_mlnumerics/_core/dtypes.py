@@ -46,6 +46,9 @@ class DType:
     def __str__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "TF32" if self.name == "tf32" else (as_dtype, (self.name,))
+
     @property
     def is_complex(self) -> bool:
         return self.name in _PARTS

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
     from .dtypes import DType
     from .tolerances import Layer, Tolerance
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+REMOTE_LINES = "mlnumerics_lines"  # the attribute of an exception from a rank that holds its traceback's lines
+# The attributes of a scope that a rank gets from its caller.
+_SETTINGS = ("is_test", "recording", "framework", "check_dtype", "gradcheck_defaults", "test_name", "audited_files")
+
+
+class Shards(NamedTuple):
+    """How the ranks' parts of a result were concatenated."""
+
+    axis: int
+    sizes: list[int]
 
 
 class Line:
@@ -33,6 +43,10 @@ class Scope:
     framework: str | None = None  # the default of that keyword in the markers, if a setting gives one
     check_dtype: bool | None = None  # the default of that keyword, if a setting gives one
     tallies_examples = False  # whether someone will judge the count of inconclusive ones when the test ends
+    test_name = ""
+    test_module: str | None = None
+    audited_files: Sequence[str] | None = None  # the patterns of test files, if other libraries' assertions are audited
+    rank: int | None = None  # while this process runs as one
 
     def __init__(self) -> None:
         self.resolved: dict[Any, Tolerance] = {}
@@ -46,6 +60,27 @@ class Scope:
         self.unread_rejections: dict[Line | None, str] = {}  # the report of each false `allclose` that nobody looked at
         # The last false `allclose`: where it was tested, its repr and its report.
         self.last_rejection: tuple[tuple[str, int], str, str] | None = None
+        self.shards: dict[str, Shards] = {}  # of the last result of `on_ranks`, by output
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _SETTINGS}
+
+    def findings(self) -> dict[str, Any]:
+        """What a rank's checks have noted, for its caller's `add_findings`."""
+        return {
+            name: getattr(self, name) for name in ("gradient_checks", "left_out", "unread_rejections", "last_rejection")
+        }
+
+    def add_findings(self, findings: dict[str, Any]) -> None:
+        self.gradient_checks += findings.get("gradient_checks", 0)
+        for what, count in findings.get("left_out", {}).items():
+            self.left_out[what] = self.left_out.get(what, 0) + count
+        self.unread_rejections |= findings.get("unread_rejections", {})
+        self.last_rejection = findings.get("last_rejection") or self.last_rejection
+
+    def in_caller(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `function` in the process in which pytest runs."""
+        return function(*args, **kwargs)
 
     def tolerance_layers(self, dtype: DType, device: str) -> Sequence[Layer]:
         """The settings below a call's own, strongest first."""

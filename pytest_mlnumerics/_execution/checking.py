@@ -45,6 +45,7 @@ def checking(title: str) -> Iterator[None]:
     __tracebackhide__ = True
     with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"), contextlib.ExitStack() as settings:
         check, depth = _Check(title, time.monotonic(), settings, ["torch", "jax"]), len(_running)
+        scope.current.shards = {}
         rewind = _backends.state("numpy").randomness().rewind
         try:
             _running.append(check)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backends.protocols import View
 from .._compare.elements import Rule
-from .._core.dtypes import Array, DType
+from .._core.dtypes import Array, DType, widen
 from .._core.tolerances import Tolerance
 from .._execution.keys import Key, Results
 from .._execution.leaves import Leaf
@@ -81,6 +81,17 @@ class Finding:
             return replace(self, verdict=verdict, used=used)
         resolution = max(self.resolution, gain.limit)
         return replace(self, verdict=verdict, used=max(used, abs(gain.value) / gain.limit), resolution=resolution)
+
+    def wrong_elements(self) -> Array:
+        """Their row-major positions. Of a result that is wrong only as a whole, those with the largest errors."""
+        if isinstance(budget := self.budget, Choices):
+            return budget.missed[~budget.matched]
+        if budget is None:
+            actual, expected = (widen(view.data.reshape(-1)) for view in (self.actual, self.expected))
+            is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected) & self.rule.equal_nan)
+            return np.flatnonzero(~(is_same | (np.isfinite(actual) & np.isfinite(expected))))
+        fault = budget.at_fault()
+        return fault.positions if budget.elements_over() else fault.positions[fault.error >= fault.error.max() / 4]
 
     def extra(self) -> Array | None:
         """What rounding adds to the tolerance of each element."""

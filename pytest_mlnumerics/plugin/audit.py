@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._audit import formats
-from .._audit.attribution import frame_in_test
+from .._audit.attribution import CallLines, call_lines
 from .._audit.patching import Patches
 from .._audit.sites import Site, Sites
 from .._core.files import write_whole
@@ -30,7 +30,6 @@ _SAW_NOTHING = (
     "The audit saw no comparison, so it says nothing of this suite. If the tests use an assertion of their own,"
     " name it in the ini option mlnumerics_audit_helpers."
 )
-_RUNNERS = ("_pytest.", "hypothesis.", "unittest.")
 _WORKER_KEY = "mlnumerics_audit"
 
 
@@ -59,14 +58,13 @@ class AuditPlugin:
             config.add_cleanup(self._patches.remove)
 
     def record(self, check: str, margin: Margin, frame: FrameType) -> None:
-        called, item = (frame.f_code.co_filename, frame.f_lineno), self._item
-        if item and (found := frame_in_test(frame, getattr(item, "originalname", item.name))):
-            where = found.f_code.co_filename, found.f_lineno
-        elif item and frame.f_globals.get("__name__", "").startswith(_RUNNERS):  # the gradcheck marker called
-            where = called = _definition(item)
-        else:
-            where = called
-        via = None if where == called or frame.f_globals.get("__name__", "").startswith(_RUNNERS) else called
+        name = getattr(self._item, "originalname", self._item.name) if self._item else ""
+        self.record_at(check, margin, call_lines(frame, name))
+
+    def record_at(self, check: str, margin: Margin, lines: CallLines) -> None:
+        item = self._item
+        where = lines.in_test or (_definition(item) if item and lines.is_by_runner else lines.called)
+        via = None if where == lines.called or lines.is_by_runner else lines.called
         (self._failed if margin.failed else self._passed).add(
             Site.of(*where, check, item.nodeid if item else "", margin, via)
         )

@@ -68,6 +68,14 @@ def assert_golden() -> Callable[..., None]:
 
 def _assert_golden(tree: Any, name: str | None = None, **closeness: Any) -> None:
     __tracebackhide__ = True
+    rank = scope.current.rank
+    if rank is not None and isinstance(name, str | None):
+        name = f"{name or ''} rank {rank}".strip()
+    scope.current.in_caller(_check_golden, tree, name, closeness)
+
+
+def _check_golden(tree: Any, name: str | None, closeness: dict[str, Any]) -> None:
+    __tracebackhide__ = True
     from .._compare.golden import check_golden
 
     running = scope.current

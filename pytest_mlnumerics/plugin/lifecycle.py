@@ -73,6 +73,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from .matrix import parametrize
 
         parametrize(metafunc, marks)
+    if "ranks" in marks:
+        from . import ranks
+
+        ranks.parametrize(metafunc, marks)
 
 
 def _may_lose_marks() -> bool:
@@ -147,7 +151,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
         return (yield)
     _enter_switches(item)
     with contextlib.ExitStack() as stack:
-        if "guard_memory" in running.marks or item.config.option.mlnumerics_guard:
+        is_guarded = "guard_memory" in running.marks or item.config.option.mlnumerics_guard
+        if is_guarded and "ranks" not in running.marks:
             from .guard import guarding
 
             stack.enter_context(guarding(is_marked="guard_memory" in running.marks))
@@ -157,6 +162,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
             from .gradcheck import checking
 
             stack.enter_context(checking(item, running))
+        if "ranks" in running.marks:
+            from .ranks import on_each_rank
+
+            stack.enter_context(on_each_rank(item, running, is_guarded=is_guarded))
         with outcomes.TalliedExamples(running):
             result = yield
     outcomes.require_read_rejections(running)

@@ -19,6 +19,7 @@ _LINES = (
     "gradcheck(order=1, modes=None, atol=None, rtol=None, eps=None, seed=0): check the returned (f, args)",
     "devices(*names, framework=None): parametrize `device`; bare, the CPU and each kind of accelerator found",
     "dtypes(*names, framework=None): parametrize `dtype`; bare, the four usual floats",
+    "ranks(*sizes, timeout=60): run the test's body on each rank of a process group, once for each size",
     "autocast(dtype='bfloat16', device=None): run the test under torch.autocast",
     "x64(enabled=True): switch JAX's 64-bit types for the test",
     "tf32(enabled=True): switch TF32 matmuls and convolutions for the test",

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from .._core import scope
 from .._core.errors import InconclusiveCheck
 from .running import Running
 
@@ -74,6 +75,7 @@ def failed_lines(error: BaseException) -> Iterator[tuple[str, int]]:
     for part in _parts(error):
         for frame, line in traceback.walk_tb(part.__traceback__):
             yield frame.f_code.co_filename, line
+        yield from getattr(part, scope.REMOTE_LINES, ())
 
 
 def _parts(error: BaseException) -> Iterator[BaseException]:

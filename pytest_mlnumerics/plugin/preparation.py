@@ -5,8 +5,9 @@ from __future__ import annotations
 import pytest
 
 from .._capabilities import machine
+from .._capabilities.requirements import requirement
 from .._core import scope
-from . import matrix, requires, switches, tolerances
+from . import matrix, ranks, requires, switches, tolerances
 from .markers import arguments, refuse_contradictions
 from .outcomes import failed_lines
 from .running import Running, skipped
@@ -28,6 +29,8 @@ def prepare(item: pytest.Item, running: Running) -> None:
             running.gradcheck_defaults = marker_options(marks["gradcheck"])
         for mark in marks.get("guard_memory", ()):
             arguments(mark, ())
+        if "ranks" in marks:
+            ranks.check_test(item)
         case = matrix.Case.of(item, marks)
         settings = switches.Switches.of(marks, case.device)
         present, absent = requires.read(marks)
@@ -43,6 +46,7 @@ def prepare(item: pytest.Item, running: Running) -> None:
             reason = f"needs a machine without {unwanted.needs}; found that this one has it"
             raise skipped(unwanted.with_reason(reason))
     needs = [*present, *case.requirements(), *settings.requirements()]
+    needs += [requirement("torch")] if "ranks" in marks else []
     problems = [(needed, problem) for needed in needs if (problem := needed.problem(machine.current))]
     # One that is required must not hide behind one that may be skipped.
     problems.sort(key=lambda pair: not requires.is_required(pair[0], running.shared.required))

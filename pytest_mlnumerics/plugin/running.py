@@ -51,6 +51,10 @@ class Running(scope.Scope):
         self.is_test, self.check_dtype = item is not None, self.shared.check_dtype
         self.framework = self.shared.framework
         self.recording = config.pluginmanager.has_plugin("mlnumerics-audit")
+        self.test_name = getattr(item, "originalname", item.name) if item else ""
+        self.test_module = getattr(getattr(item, "module", None), "__name__", None)
+        if config.option.mlnumerics_audit or config.option.mlnumerics_audit_fail:
+            self.audited_files = config.getini("python_files")
         self.marks: Marks = our_marks(item) if item else {}
         self.marker_layers: list[Layer] = []
         self.switches: list[contextlib.AbstractContextManager[Any]] = []  # not yet entered
@@ -126,3 +130,8 @@ class Running(scope.Scope):
     def record(self, check: str, margin: Any) -> None:
         plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-audit")
         plugin.record(check, margin, scope.caller())
+
+    def record_at(self, check: str, margin: Any, lines: Any) -> None:
+        """For a call on a rank."""
+        plugin: Any = self.config.pluginmanager.get_plugin("mlnumerics-audit")
+        plugin.record_at(check, margin, lines)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..._compare.engine import apply_rule
 from ..._core import scope
 from ..._core.errors import InconclusiveCheck
 from ..._execution.checking import counted
 from ..._judging import wording
-from ..._judging.findings import not_passed, wrong
+from ..._judging.findings import Findings, not_passed, wrong
 from ..._judging.hints import explaining_precision
 from .comparison import Comparison
 from .places import Places, find_places
@@ -52,7 +54,11 @@ def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
     notes = wording.precision_hint(
         explaining_precision(comparison.ours, findings, comparison.expected, comparison.standard)
     )
-    notes += [*comparison.notes, *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items())]
+    notes += [
+        *_ranks_at_fault(findings),
+        *comparison.notes,
+        *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items()),
+    ]
     if places.names_a_layer:  # nearly every row of the table would be wrong, and say nothing
         names = list(map(str, wrong(findings)))
         table, details = [f"wrong in the whole model: {', '.join(names[:3])}{', ...' if len(names) > 3 else ''}"], []
@@ -60,6 +66,17 @@ def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
         table, details = wording.rows(findings, baseline), wording.worst_in_detail(findings, baseline)
     lines = (f"  {line}".rstrip() for line in (*places.lines, *table, *notes))
     return "\n".join([f"{terms.title}: {wording.headline(findings)}", *lines, *details])
+
+
+def _ranks_at_fault(findings: Findings) -> Iterator[str]:
+    """For each output that `on_ranks` has concatenated, if only some of the ranks' parts are wrong."""
+    for key, found in wrong(findings).items():
+        axis, sizes = scope.current.shards.get(str(key), (0, []))
+        if sizes and found.actual.shape[axis : axis + 1] == (sum(sizes),):
+            indices = np.unravel_index(found.wrong_elements(), found.actual.shape)[axis]
+            ranks = np.unique(np.searchsorted(np.cumsum(sizes), indices, side="right"))
+            if len(ranks) < len(sizes):
+                yield f"{key} is wrong only in the part from rank {' and '.join(map(str, ranks))}."
 
 
 def merged(results: list[ReferenceResult]) -> ReferenceResult:

@@ -14,7 +14,7 @@ from ..._judging.findings import not_passed, wrong
 from ..._judging.wording import DOUBTS
 from ..._locating.origins import began_at
 from .batch import Batch
-from .pairs import PartialRun, compared, worst_difference, wrong_elements
+from .pairs import PartialRun, compared, worst_difference
 from .setup import Subject
 
 
@@ -54,7 +54,7 @@ def find_disagreement(subject: Subject, ours: Batch, theirs: Batch, *, shifts: b
                 if is_nan := finding.budget is None and not np.isfinite(finding.actual.data).all():
                     lines.append(f"began at: {began_at(ours, key, runs[0].cotangents).text}")
                 return Disagreement(
-                    key, is_nan, lines, precision, _places(ours, key, finding.actual.shape, wrong_elements(finding))
+                    key, is_nan, lines, precision, _places(ours, key, finding.actual.shape, finding.wrong_elements())
                 )
             if precision is subject.precisions[-1] or "a run in float32" in subject.skipped:
                 doubt = doubt or next((f"{key}: {DOUBTS[x.verdict]}" for key, x in not_passed(findings).items()), None)

@@ -48,8 +48,8 @@ def check_incremental(
     """Check that a cached or recurrent step, run chunk by chunk, gives the outputs of the full pass.
 
         def step(cache, ids):
-            result = model(ids, past_key_values=cache, use_cache=True)
-            return result.past_key_values, result.logits
+            result = model(ids, cache=cache, use_cache=True)
+            return result.cache, result.logits
 
         check_incremental(step, lambda ids: model(ids).logits, ids)
 

@@ -15,7 +15,7 @@ from ..._execution.leaves import Leaf, coarsest
 from ..._execution.sampling import Run
 from ..._judging.findings import Allowance, Expectation, Finding, Findings, Standard, not_passed, wrong
 from ..._judging.judge import judge
-from ..._numerics.budget import Budget, Choices
+from ..._numerics.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -89,24 +89,9 @@ def is_coarse(ours: Leaf, theirs: Leaf) -> bool:
     )
 
 
-def wrong_elements(found: Finding) -> Array:
-    """Their row-major positions."""
-    actual, expected = (widen(view.data.reshape(-1)) for view in (found.actual, found.expected))
-    if isinstance(found.budget, Choices):
-        return found.budget.missed[~found.budget.matched]
-    if isinstance(found.budget, Budget):
-        fault = found.budget.at_fault()
-        return (
-            fault.positions if found.budget.elements_over() else fault.positions[fault.error >= fault.error.max() / 4]
-        )
-    return np.flatnonzero(
-        (actual != expected) & (np.isnan(actual) != np.isnan(expected)) | (np.isinf(actual) != np.isinf(expected))
-    )
-
-
 def worst_difference(key: Key, found: Finding, precision: DType | None) -> str:
     actual, expected = (widen(view.data.reshape(-1)) for view in (found.actual, found.expected))
-    elements = wrong_elements(found)
+    elements = found.wrong_elements()
     worst = elements[np.abs(actual[elements] - expected[elements]).argmax()]
     line = f"at worst, the {key} has {actual[worst]:.6g} in place of {expected[worst]:.6g}"
     if isinstance(budget := found.budget, Budget) and worst in budget.missed:

@@ -1,0 +1,130 @@
+"""What a rank does with a call."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from types import FrameType
+from typing import Any, NoReturn
+
+from .._audit.attribution import call_lines
+from .._audit.patching import Patches
+from .._backends import output_trees
+from .._backends.torch import distributed
+from .._core import scope
+from .._core.dtypes import DType
+from .._core.exceptions import call_user
+from .._core.tolerances import Layer
+from .._core.trees import Path, render
+from .messages import Call, Failure, Question, Randomness, Reply, Surroundings
+
+
+def serve(connection: Connection, store: str, rank: int, size: int, *, on_cuda: bool) -> None:
+    own = {name: os.environ[name] for name in os.environ if name.endswith(("RANK", "WORLD_SIZE", "_SOCKET_IFNAME"))}
+    distributed.start_group(store, rank, size, on_cuda=on_cuda)
+    first = distributed.group_progress()
+    connection.send_bytes(distributed.dumps(Reply()))
+    while True:
+        around: Surroundings = distributed.loads(connection.recv_bytes())
+        call = connection.recv_bytes()
+        os.chdir(around.folder)
+        sys.path[:] = around.path
+        os.environ.clear()
+        os.environ.update(around.environment | own)
+        scope.current = running = _RankScope(connection, rank, around.test)
+        with warnings.catch_warnings(record=True) as caught, running.auditing():
+            warnings.simplefilter("default")
+            reply = _run(call, around)
+        reply.warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]
+        reply.randomness, reply.findings = Randomness.current(on_cuda=on_cuda), running.findings()
+        if first and (progress := distributed.group_progress()) and progress[0] == first[0]:
+            reply.progress = progress[1:]
+        sys.stdout.flush()
+        connection.send_bytes(packed_reply(reply))
+
+
+def _run(data: bytes, around: Surroundings) -> Reply:
+    try:
+        call: Call = distributed.loads(data)
+        around.randomness.restore()
+        with around.settings.applied():
+            return reply_to(call)
+    except BaseException as error:  # pytest's skip and fail are no Exceptions
+        return Reply(failure=Failure.of(error))
+
+
+def reply_to(call: Call) -> Reply:
+    __tracebackhide__ = True
+    reply = Reply()
+
+    def sendable(path: Path, leaf: Any) -> Any:
+        if distributed.is_sharded(leaf):
+            reply.whole.append(render(path))
+            leaf = distributed.whole(leaf)
+        return distributed.plain(leaf)
+
+    reply.result = output_trees.map(sendable, call_user(call.function, *call.args, **call.kwargs))
+    return reply
+
+
+def packed_reply(reply: Reply) -> bytes:
+    try:
+        return distributed.dumps(reply)
+    except Exception as error:
+        unsendable = TypeError(f"the result cannot be sent back ({error}); return tensors, numbers and containers")
+        return distributed.dumps(Reply(failure=Failure.of(unsendable), progress=reply.progress))
+
+
+class _RankScope(scope.Scope):
+    """The running test as a rank sees it. What needs pytest is asked of the caller."""
+
+    def __init__(self, connection: Connection, rank: int, settings: dict[str, Any]) -> None:
+        super().__init__()
+        vars(self).update(settings)
+        self._connection, self.rank = connection, rank
+
+    def in_caller(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self._connection.send_bytes(distributed.dumps(Question(Call(function, args, kwargs))))
+        reply: Reply = distributed.loads(self._connection.recv_bytes())
+        if reply.failure:
+            reply.failure.raise_in_caller(None)
+        return reply.result
+
+    def tolerance_layers(self, dtype: DType, device: str) -> Sequence[Layer]:
+        layers: Sequence[Layer] = self.in_caller(_of_the_test, "tolerance_layers", dtype, device)
+        return layers
+
+    def capabilities(self) -> dict[str, Any]:
+        names: list[str] = self.in_caller(lambda: list(scope.current.capabilities()))
+        return {name: lambda name=name: self.in_caller(_has_capability, name) for name in names}
+
+    def skip(self, needed: Any, reason: str) -> NoReturn:
+        self.in_caller(_of_the_test, "skip", needed, reason)
+        raise AssertionError("a skip returned")
+
+    def record(self, check: str, margin: Any) -> None:
+        self._record_from(check, margin, scope.caller())
+
+    def _record_from(self, check: str, margin: Any, frame: FrameType) -> None:
+        self.in_caller(_of_the_test, "record_at", check, margin, call_lines(frame, self.test_name))
+
+    def auditing(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if self.audited_files is not None:
+            (patches := Patches(self._record_from, self.audited_files)).install()
+            stack.callback(patches.remove)
+        return stack
+
+
+def _of_the_test(method: str, *args: Any) -> Any:
+    return getattr(scope.current, method)(*args)
+
+
+def _has_capability(name: str) -> bool:
+    probe = scope.current.capabilities()[name]
+    return bool(probe() if callable(probe) else probe)
