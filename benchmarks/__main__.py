@@ -21,6 +21,7 @@ NAMES = (
     "sequence_faults",
     "sequence_hub",
     "rank_faults",
+    "quantizer_faults",
     "contract_faults",
     "contract_alarms",
     "nan_origins",

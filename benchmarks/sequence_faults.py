@@ -63,7 +63,7 @@ def cost():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--checks", nargs="*", default=[*RIGHT, "cost"])
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()

@@ -9,7 +9,8 @@ def gradients(x, y, wrap=lambda model: model):
     import torch
 
     model = torch.nn.Linear(8, 3).to(x.dtype)  # every rank starts from the caller's random state
-    torch.nn.functional.mse_loss(wrap(model)(x), y).backward()
+    wrapped = wrap(model)  # DDP reduces gradients only while it is alive
+    torch.nn.functional.mse_loss(wrapped(x), y).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._checks.finite import FiniteResult, check_finite
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
     from ._checks.gradients.orders import GradResult
+    from ._checks.quantizer.checks import check_quantizer
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
     from ._checks.reference.result import ReferenceResult
     from ._checks.sequences.causal import check_causal
@@ -63,6 +64,7 @@ __all__ = [
     "check_jvp",
     "check_packing",
     "check_padding",
+    "check_quantizer",
     "check_reference",
     "check_transforms",
     "check_vjp",
@@ -102,6 +104,7 @@ _HOMES = {
     "_checks.sequences.incremental": ("check_incremental",),
     "_checks.sequences.ragged": ("check_packing", "check_padding"),
     "_ranks.adapter": ("on_ranks",),
+    "_checks.quantizer.checks": ("check_quantizer",),
     "_core.results": ("CheckResult",),
     "_suites.transforms": ("check_transforms",),
     "plugin.op_suite": ("op_suite",),

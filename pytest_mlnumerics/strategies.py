@@ -42,7 +42,7 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _MOST_SEQUENCES = 32
-_FOR_EACH = ("dtype", "values", "min_value", "max_value")
+_FOR_EACH = ("dtype", "values", "min_value", "max_value", "exact_in")
 _KINDS = {
     "floating": _dtypes.FLOATS,
     "float8": tuple(name for name in _dtypes.NARROW_FLOATS if name.startswith("float8")),
@@ -87,6 +87,9 @@ def tensors(
     unique: bool = False,
     layout: Any = "contiguous",
     requires_grad: Any = False,
+    exact_in: Any = None,
+    block: int | tuple[int, ...] | None = None,
+    all_levels: bool = False,
 ) -> st.SearchStrategy[Any]:
     """Dense, varied arrays that shrink to small shapes and simple values.
 
@@ -108,6 +111,9 @@ def tensors(
         allow_nan=allow_nan,
         allow_infinity=allow_infinity,
         unique=unique,
+        exact_in=exact_in,
+        block=block,
+        all_levels=all_levels,
     )
     shape = drawing.with_drawn_sides(shape)
     if shape is not None and not isinstance(shape, st.SearchStrategy):
@@ -154,6 +160,8 @@ def operands(
         for end in ("min", "max"):
             if own.get(f"{end}_value") is None and any(bound is not None for bound in each.get(f"{end}_value", ())):
                 own.pop(f"exclude_{end}", None)  # it is for the operands that have the bound
+        if own.get("exact_in") is None and any(each.get("exact_in", ())):  # likewise
+            own = {name: value for name, value in own.items() if name not in recipe.EXACT_KEYWORDS}
         requests.append(drawing.Request(**own))
     shapes_within = functools.partial(sizes.linked_shapes, parsed, dims, broadcast=checked_flag("broadcast", broadcast))
     linked = functools.cache(shapes_within)

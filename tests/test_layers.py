@@ -15,7 +15,15 @@ ROWS = [
     ["_numerics", "_backends"],
     ["_execution", "_compare", "_capabilities"],
     ["_judging", "_locating", "_strategies", "_audit"],
-    ["_checks.gradients", "_checks.reference", "_checks.contract", "_checks.finite", "_checks.sequences", "strategies"],
+    [
+        "_checks.gradients",
+        "_checks.reference",
+        "_checks.contract",
+        "_checks.finite",
+        "_checks.quantizer",
+        "_checks.sequences",
+        "strategies",
+    ],
     ["_suites", "_ranks"],
     ["plugin"],
 ]

@@ -226,6 +226,7 @@ class Program:
         return args, {key: mapped(f"kwargs[{key!r}]", x) for key, x in self.kwargs.items()}
 
     def invoke(self, bound: Bound) -> Any:
+        __tracebackhide__ = True
         with self.region(self, bound) if self.region else contextlib.nullcontext():
             result = call_user(bound.function, *bound.args, **bound.kwargs)
         return result if self.select is None else call_user(self.select, result)

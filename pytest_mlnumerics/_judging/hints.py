@@ -11,6 +11,8 @@ from .findings import Expectation, Findings, Standard, not_passed, wrong
 from .judge import NARROW_RMS, judge
 
 _SMALLEST_RMS = 1 / 64  # eps. Rounding to a dtype leaves more than this, so a smaller error has another cause
+_FINEST_NOISE, _COARSEST_NOISE = 2e-3, 0.35  # RMS errors: of int8 weights, and of two float4 operands
+_MANY = 32  # elements, in fewer of which no pattern shows
 
 
 def explaining_precision(ours: Results, findings: Findings, expected: Expectation, standard: Standard) -> DType | None:
@@ -26,3 +28,14 @@ def explaining_precision(ours: Results, findings: Findings, expected: Expectatio
         if could_explain and not not_passed(judge(failed, expected, replace(standard, precision=dtype))):
             return dtype
     return None
+
+
+def looks_quantized(findings: Findings) -> bool:
+    """Whether an output is off all over, by noise of the size that 4 to 8 bits leave, and by no common factor."""
+    for key, found in wrong(findings).items():
+        if not key.is_derivative and isinstance(budget := found.budget, Budget) and budget.size >= _MANY:
+            error, gain = budget.rms_error(), budget.statistics().get("gain")
+            is_widespread = budget.missed.size > budget.size * (0.05 if found.actual.dtype.eps > FLOAT32.eps else 0.5)
+            if is_widespread and _FINEST_NOISE < error < _COARSEST_NOISE and not (gain and abs(gain.value) > error / 2):
+                return True
+    return False

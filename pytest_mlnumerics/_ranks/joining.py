@@ -13,7 +13,7 @@ from .._compare.engine import compare
 from .._compare.options import make_options
 from .._compare.report import report
 from .._core.scope import Shards
-from .._core.trees import Path, render
+from .._core.trees import render
 from .messages import Reply
 from .running import named
 
@@ -37,9 +37,8 @@ def joined(replies: Sequence[Reply], axes: dict[str, int | None]) -> tuple[Any, 
         raise ValueError(f"join names output{unused[0]}, which the function does not return")
     shards = {}
 
-    def join(path: Path, first: Any) -> Any:
+    def join(text: str, first: Any) -> Any:
         __tracebackhide__ = True
-        text = render(path)
         name, parts = f"output{text}", [own[text] for own in leaves]
         prefix = next((prefix for prefix in axes if _is_below(text, prefix)), None)
         if prefix is None:
@@ -57,7 +56,8 @@ def joined(replies: Sequence[Reply], axes: dict[str, int | None]) -> tuple[Any, 
         shards[name] = Shards(axis, [x.shape[axis] for x in parts])
         return array_namespace(first).concat(parts, axis=axis)
 
-    return output_trees.map(join, replies[0].result), shards
+    found = dict(zip(leaves[0], map(join, leaves[0], leaves[0].values()), strict=True))
+    return output_trees.map(lambda path, _: found[render(path)], replies[0].result), shards
 
 
 def _kind(value: Any) -> str:

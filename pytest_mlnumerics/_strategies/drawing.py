@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from .. import _backends
 from .._core.dtypes import DType, as_dtype
 from .._core.under_hypothesis import print_as, relax_deadline
+from .._numerics.grids import Blocks
 from . import recipe, structured
 from .elements import SMALLEST, Elements
 from .recipe import Recipe, Values
@@ -52,6 +53,7 @@ class Request:
         """What can be known of a fixed shape before anything is drawn."""
         shape = recipe.checked_shape(shape)
         structured.check_shape(self.values.values, shape)
+        Blocks.of(shape, self.values.block)
         if self.elements is not None:
             recipe.check_capacity(self.elements, shape)
         if self.layout == "channels_last" and len(shape) not in (4, 5):
@@ -78,6 +80,7 @@ class Request:
         kind = self.values.values
         if shape is None:
             least, most = _RANKS.get(layout, (0, 4))
+            least = max(least, len(self.values.block)) if isinstance(self.values.block, tuple) else least
             shape = _default_shapes(
                 max(least, structured.least_dimensions(kind)), most, min(DEFAULT_ELEMENTS, limit(elements))
             )
@@ -87,8 +90,9 @@ class Request:
             shape = recipe.checked_shape(shape)
             recipe.check_capacity(elements, shape)
             structured.check_shape(kind, shape)
+            Blocks.of(shape, self.values.block)
         seed, size = draw(_SEEDS), math.prod(shape)
-        is_free = size and kind not in structured.KINDS
+        is_free = size and kind not in structured.KINDS and not self.values.exact_in
         edits = {position % size: value for position, value in draw(_edits(elements))} if is_free else {}
         found = Recipe(shape, elements.dtype, seed, edits, self.framework, device, layout, requires_grad, self.values)
         array = found.build()

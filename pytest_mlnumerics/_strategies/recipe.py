@@ -20,12 +20,14 @@ from .._capabilities.requirements import on_device
 from .._core.arguments import check_keywords, check_name, checked_int
 from .._core.dtypes import DType, as_dtype, widen
 from .._core.layouts import LAYOUTS, named_layout
-from . import structured
+from .._numerics.grids import Blocks, checked_block, format_name
+from . import exact, structured
 from .elements import Elements
 from .ranges import Range
 from .unique import capacity
 
 MOST_ELEMENTS = 1 << 27
+EXACT_KEYWORDS = ("exact_in", "block", "all_levels")
 _LITERAL = 64  # up to this size an example is printed value by value
 
 
@@ -57,10 +59,13 @@ class Values:
     allow_nan: bool = False
     allow_infinity: bool = False
     unique: bool = False
+    exact_in: str | None = None
+    block: int | tuple[int, ...] | None = None
+    all_levels: bool = False
 
     def __post_init__(self) -> None:
         check_name("kind of values", self.values, ("typical", "edge", "sorted", *structured.KINDS))
-        for name in ("exclude_min", "exclude_max", "allow_nan", "allow_infinity", "unique"):
+        for name in ("exclude_min", "exclude_max", "allow_nan", "allow_infinity", "unique", "all_levels"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         for end in ("min", "max"):
@@ -73,6 +78,13 @@ class Values:
                 raise ValueError(f"{end}_value must be a real number or None, not {bound!r}")
         if None not in (self.min_value, self.max_value) and self.min_value > self.max_value:
             raise ValueError(f"min_value={self.min_value} is above max_value={self.max_value}; swap them")
+        object.__setattr__(self, "block", checked_block(self.block))
+        if self.exact_in is not None:
+            object.__setattr__(self, "exact_in", format_name(self.exact_in))
+            if others := sorted(_changed(self).keys() - set(EXACT_KEYWORDS)):
+                raise ValueError(f"exact_in does not go with {', '.join(others)}; drop one of them")
+        elif self.block is not None or self.all_levels:
+            raise ValueError("block and all_levels describe exact_in, and have no effect without it")
         refused = (
             _changed(self).keys() - {"values"}
             if self.values in structured.KINDS
@@ -84,7 +96,7 @@ class Values:
     @property
     def is_structured(self) -> bool:
         """Whether the elements depend on each other."""
-        return self.values not in ("typical", "edge")
+        return self.values not in ("typical", "edge") or self.exact_in is not None
 
 
 @functools.lru_cache(maxsize=256)
@@ -94,6 +106,8 @@ def elements_for(values: Values, dtype: DType, flushes_subnormals: bool) -> Elem
         raise ValueError(f"{dtype} cannot be drawn; use float64, complex64 or complex128")
     if values.values in structured.KINDS:
         structured.check_dtype(values.values, dtype)
+    if values.exact_in:
+        exact.check_dtype(values.exact_in, dtype)
     if values.values == "sorted" and dtype.is_complex:
         raise ValueError("complex numbers have no order; use a real dtype with values='sorted'")
     allowed = Range.within(dtype.part, low, high, values.exclude_min, values.exclude_max)
@@ -163,7 +177,7 @@ def checked_layout(framework: str, layout: Any, values: Values) -> list[str]:
     if layout not in possible:
         raise ValueError(f"{framework} arrays have no layout {layout!r}; use 'contiguous' or 'any'")
     if layout == "expanded" and (values.unique or values.is_structured):
-        wanted = "unique" if values.unique else values.values
+        wanted = "unique" if values.unique else "exact" if values.exact_in else values.values
         raise ValueError(f"layout='expanded' repeats elements, so they cannot be {wanted}; drop one of the two")
     return [layout]
 
@@ -220,6 +234,9 @@ class Recipe:
 
     def _values(self) -> Any:
         elements = elements_for(self.values, self.dtype, _backends.arrays(self.framework).flushes_subnormals)
+        if name := self.values.exact_in:
+            blocks = Blocks.of(self.shape, self.values.block)
+            return exact.build(name, blocks, self.dtype, self.seed, all_levels=self.values.all_levels)
         if self.values.values in structured.KINDS:
             with np.errstate(all="ignore"):
                 return structured.build(self.values.values, self.shape, self.dtype, self.seed)

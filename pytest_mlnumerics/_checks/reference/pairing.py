@@ -13,7 +13,7 @@ from ..._core.dtypes import FLOAT32
 from ..._core.trees import render
 from ..._execution.keys import Results
 from ..._execution.leaves import Leaf, same_bits, selected
-from ..._execution.program import Program, is_floating, numeric
+from ..._execution.program import Program, is_floating, numeric, slot_name
 from ..._execution.runs import Call
 from .terms import Terms
 
@@ -33,9 +33,21 @@ def renamed(reference: Program, layers: Mapping[str, Any]) -> Program:
     return replace(reference, inputs=tuple(replace(leaf, name=name(leaf)) for leaf in reference.inputs))
 
 
+def quantized_parameters(program: Program) -> list[str]:
+    """Those that are tensors of a subclass with its own storage, as torchao's are. A run uses them as they are."""
+    return [
+        slot_name(place.name, name, True)
+        for place in program.places
+        for name, slot in (place.module.slots.items() if place.module else ())
+        if slot.is_parameter and name not in place.slots
+    ]
+
+
 def with_partners(ours: Program, reference: Program, *, gradients: bool) -> tuple[Program, list[str]]:
     """The reference with each input in the dtype of its namesake, and notes on those whose values differ."""
     own, theirs = ({leaf.name: leaf for leaf in program.inputs} for program in (ours, reference))
+    for name in quantized_parameters(ours):
+        theirs.pop(name, None)
     shapes = [
         {(name, leaf.values.shape) for name, leaf in side.items() if leaf.checked or name in other}
         for side, other in ((own, theirs), (theirs, own))

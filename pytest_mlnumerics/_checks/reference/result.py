@@ -13,10 +13,15 @@ from ..._core.errors import InconclusiveCheck
 from ..._execution.checking import counted
 from ..._judging import wording
 from ..._judging.findings import Findings, not_passed, wrong
-from ..._judging.hints import explaining_precision
+from ..._judging.hints import explaining_precision, looks_quantized
 from .comparison import Comparison
 from .places import Places, find_places
 from .terms import Terms
+
+_QUANTISED = (
+    "The error looks like that of quantisation. If f quantises, no tolerance tells that from a fault:"
+    " docs/quantization.md shows how to test it exactly."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
     notes = wording.precision_hint(
         explaining_precision(comparison.ours, findings, comparison.expected, comparison.standard)
     )
+    notes += [_QUANTISED] * looks_quantized(findings)
     notes += [
         *_ranks_at_fault(findings),
         *comparison.notes,

@@ -19,7 +19,7 @@ from ..._execution.program import Program
 from ..._execution.runs import Call, Derivatives, call, differentiate
 from ..._execution.sampling import Run
 from .conversion import Converted
-from .pairing import check_leaves, check_structure, output_names, renamed, with_partners
+from .pairing import check_leaves, check_structure, output_names, quantized_parameters, renamed, with_partners
 from .terms import Terms
 
 _OTHER_DRAWS = "its random draws depend on the dtype"
@@ -50,7 +50,11 @@ def run_reference(plan: Plan, program: Program, terms: Terms) -> Reference:
     if (lacking := lacking or why_none) and terms.grads:
         raise ValueError(f"grads=True, but {lacking}")
     is_left_out = lacking and terms.grads is None and ours.checked and ours.autodiff.differentiates
-    return replace(found, notes=notes, skipped=found.skipped | ({"gradients": lacking} if is_left_out else {}))
+    skipped = found.skipped | ({"gradients": lacking} if is_left_out else {})
+    if terms.grads is not False and (names := quantized_parameters(ours)):
+        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+        skipped["some parameters"] = f"quantised weights have no gradient ({listed})"
+    return replace(found, notes=notes, skipped=skipped)
 
 
 def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> tuple[Reference, str]:

@@ -1,0 +1,117 @@
+"""One call of a quantiser, read into float64."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._backends import NUMPY, owner
+from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, coarser
+from ..._core.exceptions import call_user
+from ..._execution.leaves import Leaf
+from ..._numerics.grids import Blocks, nearest
+
+_ROUNDINGS = 3  # of the scale, of its reciprocal and of the product. Each is half an eps
+
+
+class WrongShapes(ValueError):
+    """What the quantiser returned does not fit its input and the block."""
+
+
+@dataclass(frozen=True)
+class Quantized:
+    x: Array
+    values: Array
+    scales: Array  # one for each block, as are the zero points
+    zero_points: Array | None
+    blocks: Blocks
+    levels: Array
+    dtype: DType  # of x
+    scale_dtype: DType
+    value_dtype: DType
+
+    @functools.cached_property
+    def quotients(self) -> Array:
+        """Zero where the scale is."""
+        scales = self.blocks.spread(self.scales)
+        return np.where(scales == 0, 0, self.x / scales)
+
+    @functools.cached_property
+    def targets(self) -> Array:
+        """What each value would be without rounding."""
+        return self.quotients if self.zero_points is None else self.quotients + self.blocks.spread(self.zero_points)
+
+    @property
+    def arithmetic(self) -> DType:
+        """The dtype in which it may divide. A scale in float8 is only stored."""
+        return coarser(coarser(self.dtype, FLOAT32), FLOAT32 if self.scale_dtype.is_narrow else self.scale_dtype)
+
+    @functools.cached_property
+    def is_power_of_two(self) -> Array:
+        return np.asarray(np.abs(np.frexp(self.scales)[0]) == 0.5)
+
+    @functools.cached_property
+    def quotient_error(self) -> Array:
+        """For each block, by what share rounding may move a quotient. A power of two divides exactly."""
+        stored = 0 if self.scale_dtype.is_narrow else self.scale_dtype.subnormal / np.abs(self.scales)
+        share = _ROUNDINGS * self.arithmetic.eps / 2 + stored
+        # A scale in 16 bits may have been rounded to a power of two after it was used.
+        return np.where(
+            self.is_power_of_two, (self.arithmetic is self.scale_dtype) * self.arithmetic.eps / 2 + stored, share
+        )
+
+    @functools.cached_property
+    def slack(self) -> Array:
+        """How far rounding may move each target."""
+        found: Array = self.blocks.spread(self.quotient_error) * np.abs(self.quotients)
+        return found if self.zero_points is None else found + self.arithmetic.eps / 2 * np.abs(self.targets)
+
+    @functools.cached_property
+    def chosen(self) -> Array:
+        """The level that each value stands for, since a table may have been rounded to the values' dtype."""
+        return nearest(self.levels, self.values)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    function: Callable[[Any], Any]
+    like: Leaf
+    block: int | tuple[int, ...] | None
+    levels: Array
+
+    def __call__(self, x: Array) -> Quantized:
+        __tracebackhide__ = True
+        x, blocks = self.like.dtype.store(x), Blocks.of(x.shape, self.block)
+        returned = call_user(self.function, self.like.array(self.like.backend, x))
+        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+            found = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__
+            raise WrongShapes(f"quantize must return (values, scales) or (values, scales, zero_points), not {found}")
+        values, value_dtype = _read(returned[0])
+        if values.shape != x.shape:
+            raise WrongShapes(f"the values must be unpacked, in x's shape {x.shape}, and have shape {values.shape}")
+        scales, scale_dtype = _per_block("scales", returned[1], blocks)
+        has_zero_points = len(returned) == 3 and returned[2] is not None
+        zero_points = _per_block("zero_points", returned[2], blocks)[0] if has_zero_points else None
+        dtypes = self.like.dtype, scale_dtype, value_dtype
+        return Quantized(x.astype(np.float64), values, scales, zero_points, blocks, self.levels, *dtypes)
+
+
+def _read(array: Any) -> tuple[Array, DType]:
+    values = (owner(array) or NUMPY).to_numpy(array if owner(array) else np.asarray(array, np.float64))
+    return values.astype(np.float64), as_dtype(values.dtype)
+
+
+def _per_block(name: str, array: Any, blocks: Blocks) -> tuple[Array, DType]:
+    found, dtype = _read(array)
+    if name == "zero_points" and found.size == 1:
+        found = np.full(blocks.grid, found.item())
+    if found.size != blocks.count:
+        raise WrongShapes(
+            f"x of shape {blocks.shape} has {blocks.count} blocks of shape {blocks.sides}, so {name} must have as many"
+            f" elements, and has {found.size}, in shape {found.shape}. Does block= describe the quantiser?"
+        )
+    return found.reshape(blocks.grid), dtype
