@@ -1,5 +1,10 @@
 """Tolerances, gradient checks, tensor strategies and GPU markers for NumPy, PyTorch and JAX tests.
 
+    def test_softmax(assert_close):
+        assert_close(fused_softmax(x), x.softmax(-1))
+
+`pytest --markers` describes the markers, and `pytest --fixtures` the fixtures. The strategies are in `strategies`.
+
 PYTEST_DONT_REWRITE
 """
 
@@ -121,3 +126,7 @@ if not TYPE_CHECKING:
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        """For `help()` and tab completion."""
+        return [*__all__, "__all__", "__doc__", "__file__", "__name__", "__path__"]

@@ -93,9 +93,31 @@ def tensors(
 ) -> st.SearchStrategy[Any]:
     """Dense, varied arrays that shrink to small shapes and simple values.
 
-    `shape`, `dtype`, `device`, `layout` and `requires_grad` take a value or a strategy, as each side of a shape does.
-    `values="edge"` mixes in zeros, ties, subnormals and extremes; `values` may also be "positive_definite",
-    "orthogonal", "probabilities" or "sorted". Bounds are rounded inward, and hold for each part of a complex number.
+        @given(tensors((4, 8), "bfloat16", layout="any"))
+        def test_softmax(x): ...
+
+    Args:
+        shape: A tuple, or a strategy for one or for any of its sides. By default it is drawn.
+        dtype: A dtype of any framework, its name, or a strategy for either.
+        framework: "torch", "jax" or "numpy".
+        device: A device, its name, or a strategy for either.
+        min_value: The lower bound. It is rounded inward, and holds for each part of a complex number.
+        max_value: The upper bound, likewise.
+        exclude_min: Whether the lower bound itself is left out.
+        exclude_max: Whether the upper bound itself is left out.
+        values: "typical"; "edge", which mixes in zeros, ties, subnormals and extremes; or "positive_definite",
+            "orthogonal", "probabilities" or "sorted".
+        allow_nan: Whether NaN may occur.
+        allow_infinity: Whether infinities may occur.
+        unique: Whether all elements differ.
+        layout: "contiguous", "transposed", "strided", "offset", "expanded", "channels_last", "any", or a strategy for
+            those.
+        requires_grad: Whether the tensor asks for a gradient, or a strategy for that.
+        exact_in: A quantised format, such as "int8" or "float4_e2m1fn", that holds the values without loss under a
+            power-of-two scale for each block.
+        block: The elements that share such a scale: None for all, an int for stretches of the last axis, or a shape.
+        all_levels: Whether `exact_in` also uses the levels that are lost if the scale is rounded up, as under the MX
+            rule CEIL.
     """
     request = drawing.Request(
         dtype,
@@ -127,12 +149,30 @@ def tensors(
 
 
 def ndarrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> st.SearchStrategy[Any]:
-    """`tensors` for NumPy."""
+    """`tensors` for NumPy.
+
+        @given(ndarrays((4, 8), min_value=0))
+        def test_sqrt(x): ...
+
+    Args:
+        shape: A tuple, or a strategy for one or for any of its sides. By default it is drawn.
+        dtype: A dtype of any framework, its name, or a strategy for either.
+        **as_tensors: The other keywords of `tensors`.
+    """
     return tensors(shape, dtype, framework="numpy", **as_tensors)
 
 
 def jax_arrays(shape: Any = None, dtype: Any = "float32", **as_tensors: Any) -> st.SearchStrategy[Any]:
-    """`tensors` for JAX."""
+    """`tensors` for JAX.
+
+        @given(jax_arrays((4, 8), min_value=0))
+        def test_sqrt(x): ...
+
+    Args:
+        shape: A tuple, or a strategy for one or for any of its sides. By default it is drawn.
+        dtype: A dtype of any framework, its name, or a strategy for either.
+        **as_tensors: The other keywords of `tensors`.
+    """
     return tensors(shape, dtype, framework="jax", **as_tensors)
 
 
@@ -145,11 +185,19 @@ def operands(
     broadcast: bool = False,
     **as_tensors: Any,
 ) -> st.SearchStrategy[Any]:
-    """A tuple of arrays with linked sizes, on one device: `operands("b t d, d h")`.
+    """A tuple of arrays with linked sizes, on one device.
 
-    A name is a linked size, a number a fixed one, `...` shared batch dimensions, and `()` a scalar.
-    `dims` maps a name to an int, a `(low, high)` pair or a strategy. With `broadcast`, the dimensions of `...` differ
-    and broadcast. A tuple for `dtype`, `values`, `min_value` or `max_value` has one entry for each operand.
+        @given(operands("b t d, d h", "bfloat16", dims={"b": (1, 3)}))
+        def test_matmul(args): ...
+
+    Args:
+        signature: The shapes, separated by commas. A name is a linked size, a number a fixed one, `...` shared batch
+            dimensions, and `()` a scalar.
+        dtype: A dtype of any framework, its name, or a strategy for either. A tuple has one for each operand.
+        dims: Sizes by name: an int, a `(low, high)` pair or a strategy.
+        broadcast: Whether the dimensions of `...` differ between the operands, and broadcast against each other.
+        **as_tensors: The other keywords of `tensors`. A tuple for `values`, `min_value`, `max_value` or `exact_in` has
+            one entry for each operand.
     """
     check_keywords(as_tensors, list(inspect.signature(tensors).parameters)[2:])
     parsed, given = sizes.parse_signature(signature), {"dtype": dtype, **as_tensors}
@@ -191,7 +239,17 @@ def _for_each(name: str, given: Any, count: int) -> list[Any]:
 def masks(
     shape: Any, *, allow_empty_rows: bool = False, framework: str = "torch", device: Any = "cpu"
 ) -> st.SearchStrategy[Any]:
-    """Boolean masks: random, causal, padded and full. Each row of the last axis has a true element, unless allowed."""
+    """Boolean masks: random, causal, padded and full.
+
+        @given(masks((2, 8, 8)))
+        def test_attention(mask): ...
+
+    Args:
+        shape: A tuple, or a strategy for one or for any of its sides.
+        allow_empty_rows: Whether a row of the last axis may be all false.
+        framework: "torch", "jax" or "numpy".
+        device: A device, its name, or a strategy for either.
+    """
     kind = "mask_with_empty_rows" if checked_flag("allow_empty_rows", allow_empty_rows) else "mask"
     return tensors(shape, "bool", framework=framework, device=device, values=kind)
 
@@ -200,7 +258,18 @@ def masks(
 def offsets(
     total: int, *, allow_empty: bool = False, dtype: Any = "int32", framework: str = "torch", device: Any = "cpu"
 ) -> st.SearchStrategy[Any]:
-    """The boundaries of ragged sequences: from 0 to `total`, increasing. With `allow_empty` some may repeat."""
+    """The boundaries of ragged sequences, increasing from 0 to a total.
+
+        @given(tensors(24), offsets(24))
+        def test_ragged_softmax(x, bounds): ...
+
+    Args:
+        total: The last boundary.
+        allow_empty: Whether a boundary may repeat, which makes a sequence empty.
+        dtype: An integer dtype, or its name.
+        framework: "torch", "jax" or "numpy".
+        device: A device or its name.
+    """
     empty = checked_flag("allow_empty", allow_empty)
     total = checked_int("total", total, 0 if empty else 1, "; only empty sequences fit, so pass allow_empty=True")
     held, where, arrays = _dtypes.as_dtype(dtype), recipe.checked_device(framework, device), _backends.arrays(framework)
@@ -230,7 +299,15 @@ def offsets(
 
 @_lazy
 def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) -> st.SearchStrategy[Any]:
-    """Nested dicts, lists and tuples of 1 to `max_leaves` leaves (default: small tensors), and bare leaves."""
+    """Nested dicts, lists and tuples, and bare leaves.
+
+        @given(trees(tensors((2, 3)), max_leaves=4))
+        def test_global_norm(tree): ...
+
+    Args:
+        leaves: A strategy for each leaf. By default, small tensors.
+        max_leaves: The most leaves in a tree.
+    """
     checked_int("max_leaves", max_leaves, 1)
     leaf = tensors(shapes(max_dims=3, max_side=5)) if leaves is None else leaves
     if not isinstance(leaf, st.SearchStrategy):
@@ -253,13 +330,32 @@ def trees(leaves: st.SearchStrategy[Any] | None = None, *, max_leaves: int = 8) 
 def shapes(
     *, min_dims: int = 0, max_dims: int | None = None, min_side: int = 1, max_side: int | None = None
 ) -> st.SearchStrategy[Any]:
-    """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours (default: up to 4 of 129)."""
+    """Shapes whose sides favour 1, odd numbers, and powers of two and their neighbours.
+
+        @given(tensors(shapes(min_dims=1, max_side=64)))
+        def test_cumsum(x): ...
+
+    Args:
+        min_dims: The fewest dimensions.
+        max_dims: The most dimensions. By default 4, unless `min_dims` needs more.
+        min_side: The smallest side.
+        max_side: The largest side. By default 129, unless `min_side` needs more.
+    """
     return sizes.shape_strategy(min_dims, max_dims, min_side, max_side)
 
 
 @_lazy
 def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "cpu") -> st.SearchStrategy[Any]:
-    """The framework's native dtypes of one kind: floating, float8, complex, integer, bool or all."""
+    """A framework's dtypes of one kind, as far as they are native on a device.
+
+        @given(tensors(dtype=dtypes("integer")))
+        def test_sort(x): ...
+
+    Args:
+        kind: "floating", "float8", "complex", "integer", "bool" or "all".
+        framework: "torch", "jax" or "numpy".
+        device: A device or its name.
+    """
     check_name("kind of dtype", kind, _KINDS)
     where, found = recipe.checked_device(framework, device), []
     for dtype in map(_dtypes.as_dtype, _KINDS[kind]):
@@ -276,7 +372,14 @@ def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "c
 
 @_lazy
 def devices(framework: str = "torch") -> st.SearchStrategy[Any]:
-    """The name of the CPU, and of each kind of accelerator that the framework finds."""
+    """The name of the CPU, and of each kind of accelerator that a framework finds.
+
+        @given(tensors(device=devices()))
+        def test_relu(x): ...
+
+    Args:
+        framework: "torch", "jax" or "numpy".
+    """
     return st.sampled_from(["cpu", *recipe.checked_framework(framework).accelerators])
 
 
@@ -290,7 +393,19 @@ def indices(
     framework: str = "torch",
     device: Any = "cpu",
 ) -> st.SearchStrategy[Any]:
-    """Indices into an axis of length `size`, in one dimension by default. They repeat unless `unique`."""
+    """Indices into an axis.
+
+        @given(tensors((10, 4)), indices(10))
+        def test_gather(table, rows): ...
+
+    Args:
+        size: The length of the axis.
+        shape: The shape of the indices, or a strategy for it. By default they have one dimension.
+        dtype: An integer dtype, its name, or a strategy for either.
+        unique: Whether no index repeats.
+        framework: "torch", "jax" or "numpy".
+        device: A device, its name, or a strategy for either.
+    """
     checked_int("size", size, 1, "; there is no index into a size of 0")
     if shape is None:
         shape = shapes(min_dims=1, max_dims=1, max_side=min(size if unique else 2 * size, sizes.DEFAULT_SIDE))

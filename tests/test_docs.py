@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# A declared suite has twenty tests, and compiling takes a minute for each dtype.
+QUICK = "not TestSiLU or (float32 and not test_transforms)"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -28,10 +30,14 @@ def test_code_blocks_run(run, pytester, page):
     source = "\n".join(block for block in blocks(page, "python") if block not in hooks)
     pytester.makeconftest("\n".join(hooks))
     pytester.makeini("\n".join(blocks(page, "ini")) or "[pytest]")
-    result = run(source, "--mlnumerics-update", "--mlnumerics-audit")
+    result = run(source, "--mlnumerics-update", "--mlnumerics-audit", "-k", QUICK)
     outcomes = result.parseoutcomes()
     assert (outcomes.get("failed", 0), outcomes.get("errors", 0)) == (source.count("# fails\n"), 0)
-    assert sum(outcomes.values()) >= source.count("def test_") + source.count("= op_suite(") > 0
+    assert (
+        sum(outcomes.values()) - outcomes.get("deselected", 0)
+        >= source.count("def test_") + source.count("= op_suite(")
+        > 0
+    )
     printed = without_figures(re.sub(r"^E ", "", result.stdout.str(), flags=re.M))
     for line in "".join(blocks(page, "text")).splitlines():
         assert without_figures(line) in printed

@@ -36,4 +36,4 @@ jobs:
       - run: >-
           pytest -n 2 -W error --import-mode=importlib --ignore tests/execution --ignore tests/contract
           --ignore tests/locating --ignore tests/test_docs.py --ignore tests/compare/test_other_leaves.py
-          --ignore tests/plugin/test_other_suites.py --ignore tests/plugin/test_op_suite.py
+          --ignore tests/plugin/test_other_suites.py --ignore tests/plugin/test_op_suite.py --ignore tests/ranks

@@ -50,7 +50,12 @@ class Requirement:
 def available(name: str, /, *args: Any, **kwargs: Any) -> bool:
     """Whether this machine has a capability, by the probes of the `requires_*` markers.
 
-    device = "cuda" if available("cuda", memory_gb=16) else "cpu"
+        device = "cuda" if available("cuda", memory_gb=16) else "cpu"
+
+    Args:
+        name: A marker's name without `requires_`, such as "cuda" or "dtype", or a capability of your own.
+        *args: That marker's arguments.
+        **kwargs: Its keywords.
     """
     return requirement(name, args, kwargs).problem(machine.current) is None
 

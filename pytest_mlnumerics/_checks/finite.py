@@ -26,8 +26,17 @@ from .._locating.origins import began_at
 
 @dataclass(frozen=True)
 class FiniteResult:
-    checked: tuple[str, ...]  # the outputs and gradients that are finite
-    skipped: Mapping[str, str]  # what was left out, and why
+    """What `check_finite` covered.
+
+        assert "gradient of args[0]" in check_finite(torch.tanh, x).checked
+
+    Attributes:
+        checked: The outputs and gradients that are finite.
+        skipped: What was left out, each with its reason.
+    """
+
+    checked: tuple[str, ...]
+    skipped: Mapping[str, str]
 
 
 def check_finite(
@@ -45,7 +54,18 @@ def check_finite(
 
         check_finite(model, (tokens, mask))
 
-    `grads=None` checks the gradients if there are any. True insists, and False leaves them out.
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        kwargs: Its keyword arguments, which are treated like `args`.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        seed: The seed of the cotangents.
+        err_msg: Text for the first line of a failure.
+
+    Returns:
+        A `FiniteResult`.
     """
     __tracebackhide__ = True
     grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_finite", err_msg)
@@ -54,14 +74,14 @@ def check_finite(
         plan = make_plan(request)
         if not plan.first.outputs:
             raise ValueError(f"{title}: f returns no floating array; return its results, even in-place ones")
-        checked, skipped = list(keyed(Kind.OUTPUT, plan.first.outputs)), plan.skipped
+        checked, skipped = list(keyed(Kind.OUTPUT, plan.first.outputs)), {} if grads is False else plan.skipped
         _require_finite(title, plan.program, keyed(Kind.OUTPUT, plan.first.outputs), {})
         if grads is not False:
             cotangents = cotangents_of(plan.first.outputs, seed)
             if isinstance(run := backward_if_any(plan.program, cotangents), str):
                 if grads:
                     raise ValueError(f"grads=True, but {run}")
-                skipped = skipped | {"gradients": run}
+                skipped = skipped | {"gradients": f"{run}; pass grads=False if that is meant"}
             else:
                 checked += keyed(Kind.GRADIENT, run.gradients)
                 _require_finite(title, plan.program, keyed(Kind.GRADIENT, run.gradients), cotangents)

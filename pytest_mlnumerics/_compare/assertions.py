@@ -37,10 +37,25 @@ def assert_close(
 
         assert_close(fused(x), plain(x))
 
-    An element passes when `|actual - expected| <= atol + rtol * |expected|`. By default `rtol` follows the
-    dtype and `atol` the typical magnitude of each expected array. Both take a number or a `{dtype: number}`
-    mapping, and `ulps` replaces both. `outliers` is a count (int) or a share (float) that may miss.
-    `ignore` lists paths to leave out, as reports print them.
+    An element passes when `|actual - expected| <= atol + rtol * |expected|`.
+
+    Args:
+        actual: An array, a number, or a tree of those.
+        expected: What it should be. Its magnitude scales the default `atol`.
+        rtol: The relative tolerance, or a `{dtype: number}` mapping. By default it follows the dtype.
+        atol: The absolute tolerance, or such a mapping. By default it follows the typical magnitude of each expected
+            array.
+        ulps: A number of steps of the dtype, in place of `rtol` and `atol`.
+        outliers: How many (an int) or what share (a float) of the elements may miss.
+        preset: The source of the defaults: "scaled", "exact", "torch" or "jax".
+        equal_nan: Whether NaN matches NaN.
+        check_dtype: Whether dtypes must match. If they may differ, the coarser one sets the tolerance.
+        check_device: Whether devices must match.
+        ignore: Paths to leave out, as reports print them, such as `["['step']"]`.
+        err_msg: A first line for the report.
+
+    Raises:
+        AssertionError: With the worst elements, where they lie, and a likely cause.
     """
     __tracebackhide__ = True
     options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
@@ -106,9 +121,27 @@ def allclose(
     ignore: Sequence[str] | None = None,
     err_msg: str = "",
 ) -> Closeness:
-    """`assert_close` as a truth value, which lets dtypes differ. Under pytest a failure shows the same report.
+    """`assert_close` as a truth value, which lets dtypes differ.
 
-    assert allclose(fused(x), plain(x))
+        assert allclose(fused(x), plain(x))
+
+    Args:
+        actual: An array, a number, or a tree of those.
+        expected: What it should be. Its magnitude scales the default `atol`.
+        rtol: The relative tolerance, or a `{dtype: number}` mapping. By default it follows the dtype.
+        atol: The absolute tolerance, or such a mapping. By default it follows the typical magnitude of each expected
+            array.
+        ulps: A number of steps of the dtype, in place of `rtol` and `atol`.
+        outliers: How many (an int) or what share (a float) of the elements may miss.
+        preset: The source of the defaults: "scaled", "exact", "torch" or "jax".
+        equal_nan: Whether NaN matches NaN.
+        check_dtype: Whether dtypes must match. If they may differ, the coarser one sets the tolerance.
+        check_device: Whether devices must match.
+        ignore: Paths to leave out, as reports print them, such as `["['step']"]`.
+        err_msg: A first line for the report.
+
+    Returns:
+        A true or false value. Under pytest a failure shows the report of `assert_close`, as `str()` of it does.
     """
     check_dtype = bool(scope.current.check_dtype) if check_dtype is None else check_dtype
     options = make_options(rtol, atol, ulps, outliers, preset, equal_nan, check_dtype, check_device)
@@ -130,8 +163,19 @@ def objects_are_equal(
 
         assert objects_are_equal(restored.state_dict(), saved.state_dict(), raise_exception=True)
 
-    Floating arrays are compared by tolerance, with `b` as the expected side, and by default no more loosely than
-    float32. All else is compared by `==`, but for Python floats if a tolerance is given.
+    Floating arrays are compared by tolerance, by default no more loosely than float32. All else is compared by `==`,
+    but for Python floats if a tolerance is given.
+
+    Args:
+        a: The actual object.
+        b: The expected object.
+        raise_exception: Whether a mismatch raises `AssertionError` with a report, in place of returning False.
+        dict_key: A key that prefixes the paths in the report.
+        rtol: The relative tolerance, or a `{dtype: number}` mapping. By default it follows the dtype.
+        atol: The absolute tolerance, or such a mapping. By default it follows the typical magnitude of each expected
+            array.
+        equal_nan: Whether NaN matches NaN.
+        ignore: Paths to leave out, as reports print them, such as `["['step']"]`.
     """
     __tracebackhide__ = True
     options = make_options(rtol, atol, equal_nan=equal_nan).for_equality()
@@ -144,7 +188,14 @@ def objects_are_equal(
 
 
 def tolerance(dtype: Any, preset: str | None = None) -> Tolerance:
-    """The tolerance that `assert_close` would use for `dtype` on the CPU, in the running test."""
+    """The tolerance that `assert_close` would use on the CPU, in the running test.
+
+        assert tolerance("bfloat16").rtol == 1.6e-2
+
+    Args:
+        dtype: A dtype of any framework, or its name.
+        preset: The source of the defaults: "scaled", "exact", "torch" or "jax".
+    """
     return make_options(preset=preset).tolerance(as_dtype(dtype), "cpu")
 
 

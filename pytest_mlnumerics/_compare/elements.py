@@ -12,7 +12,7 @@ import numpy as np
 from .._backends.protocols import View
 from .._core.blocks import blocks
 from .._core.dtypes import FLOAT64, Array, DType, widen
-from .._core.tolerances import DUST_CAP, Tolerance, scaled_atol, zero_atol
+from .._core.tolerances import RESIDUE_CAP, Tolerance, scaled_atol, zero_atol
 from .scale import largest_magnitude, typical_magnitude
 
 _BLOCK = 1 << 15
@@ -33,12 +33,12 @@ class Rule:
     def of(
         cls, expected: View, dtype: DType, tolerance: Tolerance, equal_nan: bool = False, *, measured: bool = False
     ) -> Rule:
-        """A check that has `measured` its rounding needs no guess at dust, and so has no absolute allowance."""
+        """A check that has `measured` its rounding needs no absolute allowance for cancellation residue."""
         if tolerance.atol is not None or tolerance.ulps is not None:
             return cls(dtype, tolerance, tolerance.atol or 0.0, None, equal_nan)
         scale = typical_magnitude(expected, measured=measured)
         atol = scaled_atol(dtype, tolerance.rtol, scale, 0.0, measured=measured)
-        if 0 < atol < DUST_CAP and not measured:
+        if 0 < atol < RESIDUE_CAP and not measured:
             atol = scaled_atol(dtype, tolerance.rtol, scale, largest_magnitude(expected))
         elif not scale and tolerance.rtol and not measured and not largest_magnitude(expected):
             atol = zero_atol(dtype)

@@ -13,39 +13,39 @@ from typing import Any
 from .._backends.protocols import View
 from .._core.blocks import SAMPLE, blocks
 from .._core.dtypes import FLOAT32
-from .._core.tolerances import DUST_CAP
+from .._core.tolerances import RESIDUE_CAP
 
 _GAP = 32  # between a fill and the largest other value. Logits up to 300 are that far from the smallest usual fill, 1e4
 _COARSEST_STEP = 1 / 64  # two steps of bfloat16, by which rounding may spread a fill
 _SMALL_SHARE, _SMALL_COUNT = 0.05, 3  # so many values far under the median are no accidents of cancellation
-_ENOUGH = 32  # live values in a sample, for a median within a factor of 2
+_ENOUGH = 32  # ordinary values in a sample, for a median within a factor of 2
 
 
 def typical_magnitude(view: View, *, measured: bool = False) -> float:
-    """The lower median of the distinct live magnitudes, or 0 if nothing is live.
+    """The lower median of the distinct ordinary magnitudes (finite, nonzero and no mask value), or 0 if there is none.
 
-    A lone cluster beside zeros may be a mask or a one-hot code. Unless rounding is `measured`, a small one is live,
+    A lone cluster beside zeros may be a mask or a one-hot code. Unless rounding is `measured`, a small one is ordinary,
     and values that are small by nature cap the result.
     """
     storage = view.storage
     sizes = storage.sort([_nonzero(storage.computable(storage.take(view.data)))])
-    # The sample may have missed a few live values among very many zeros, and then among very many fills.
+    # The sample may have missed a few ordinary values among very many zeros, and then among very many mask values.
     for _ in range(2 if math.prod(view.shape) > SAMPLE else 0):
-        live = _without_fills(sizes, least=2)
-        if len(live) >= _ENOUGH and not _is_tight(live, 0.0):
+        ordinary = _without_mask_values(sizes, least=2)
+        if len(ordinary) >= _ENOUGH and not _is_tight(ordinary, 0.0):
             break
-        fills = live if len(live) >= _ENOUGH else sizes[len(live) :]
-        limit = float(fills[0]) / _GAP if len(fills) else math.inf
+        masks = ordinary if len(ordinary) >= _ENOUGH else sizes[len(ordinary) :]
+        limit = float(masks[0]) / _GAP if len(masks) else math.inf
         sizes = storage.sort([_gathered(view, limit), sizes[sizes >= limit]])
-    live = _without_fills(sizes, least=2)
-    if not len(live):
+    ordinary = _without_mask_values(sizes, least=2)
+    if not len(ordinary):
         return 0.0
-    if _is_tight(live, 0.0) and (measured or not _leaves_dust(float(live[-1]))) and _has_zeros(view):
+    if _is_tight(ordinary, 0.0) and (measured or not _leaves_residue(float(ordinary[-1]))) and _has_zeros(view):
         return 0.0
-    before_last = live[:-1][live[:-1] != live[1:]]
-    median = float(before_last[len(before_last) // 2] if len(before_last) else live[0])
-    small = max(int(len(live) * _SMALL_SHARE), _SMALL_COUNT - 1)
-    return median if measured or small >= len(live) else min(median, _GAP * float(live[small]))
+    before_last = ordinary[:-1][ordinary[:-1] != ordinary[1:]]
+    median = float(before_last[len(before_last) // 2] if len(before_last) else ordinary[0])
+    small = max(int(len(ordinary) * _SMALL_SHARE), _SMALL_COUNT - 1)
+    return median if measured or small >= len(ordinary) else min(median, _GAP * float(ordinary[small]))
 
 
 def largest_magnitude(view: View) -> float:
@@ -58,14 +58,14 @@ def largest_magnitude(view: View) -> float:
     if not tops:
         return 0.0
     sizes = storage.sort([sample, *tops])
-    live, top = _without_fills(sizes, least=1), float(sizes[-1])
-    # Ones beside the dust of their own rounding are no fill.
-    if len(live) == len(sizes) or (float(live[-1]) <= DUST_CAP and _leaves_dust(top)):
+    ordinary, top = _without_mask_values(sizes, least=1), float(sizes[-1])
+    # Ones beside the residue of their own rounding are no mask value.
+    if len(ordinary) == len(sizes) or (float(ordinary[-1]) <= RESIDUE_CAP and _leaves_residue(top)):
         return top
-    return max(float(part.max()) for part in _all_nonzero(view, float(sizes[len(live)]) / 2) if len(part))
+    return max(float(part.max()) for part in _all_nonzero(view, float(sizes[len(ordinary)]) / 2) if len(part))
 
 
-def _without_fills(sizes: Any, least: int) -> Any:
+def _without_mask_values(sizes: Any, least: int) -> Any:
     """Sorted magnitudes, less each cluster of at least `least` at their top."""
     while len(sizes):
         rest = sizes[sizes < float(sizes[-1]) / _GAP]
@@ -85,9 +85,9 @@ def _is_tight(cluster: Any, added: float) -> bool:
     return bool(((cluster >= top - spread) | (abs(cluster - top / 2) <= spread)).all())
 
 
-def _leaves_dust(size: float) -> bool:
-    """Whether float32 arithmetic on values of this size could leave only dust where they cancel."""
-    return size * FLOAT32.eps * _COARSEST_STEP <= DUST_CAP
+def _leaves_residue(size: float) -> bool:
+    """Whether float32 arithmetic on values of this size could leave only a residue where they cancel."""
+    return size * FLOAT32.eps * _COARSEST_STEP <= RESIDUE_CAP
 
 
 def _gathered(view: View, below: float) -> Any:

@@ -2,7 +2,13 @@
 
 
 class InconclusiveCheck(AssertionError):
-    """The check could not tell right from wrong. The message says why, and what would help."""
+    """The check could not tell right from wrong. The message says why, and what would help.
+
+        with pytest.raises(InconclusiveCheck):
+            check_grads(torch.sqrt, torch.zeros(3))
+
+    It is an `AssertionError`, so the test fails. Under `@given` the example is drawn again, unless over half are so.
+    """
 
 
 class StructureMismatch(AssertionError, ValueError):

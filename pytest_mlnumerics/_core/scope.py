@@ -56,7 +56,7 @@ class Scope:
         self.last_example: object = None
         self.examples = 0
         self.inconclusive: dict[int, str] = {}
-        self.left_out: dict[str, int] = {}  # how many checks went without each thing
+        self.left_out: dict[str, str] = {}  # what the checks went without, with the reason and the remedy
         self.unread_rejections: dict[Line | None, str] = {}  # the report of each false `allclose` that nobody looked at
         # The last false `allclose`: where it was tested, its repr and its report.
         self.last_rejection: tuple[tuple[str, int], str, str] | None = None
@@ -73,8 +73,7 @@ class Scope:
 
     def add_findings(self, findings: dict[str, Any]) -> None:
         self.gradient_checks += findings.get("gradient_checks", 0)
-        for what, count in findings.get("left_out", {}).items():
-            self.left_out[what] = self.left_out.get(what, 0) + count
+        self.left_out |= findings.get("left_out", {})
         self.unread_rejections |= findings.get("unread_rejections", {})
         self.last_rejection = findings.get("last_rejection") or self.last_rejection
 

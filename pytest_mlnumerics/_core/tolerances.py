@@ -18,14 +18,21 @@ _COMPARED = {"float128": 1e-7, "float64": 1e-7}
 _TORCH = {"float64": (1e-7, 1e-7), "float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 _JAX = {"float128": 1e-15, "float64": 1e-15, "float32": 1e-6, "float16": 1e-3, "bfloat16": 1e-2}
 _JAX |= {"float4_e2m1fn": 1.0, "float8_e8m0fnu": 1.0}
-DUST_CAP = 1e-5
+RESIDUE_CAP = 1e-5
 
 
 @dataclass(frozen=True)
 class Tolerance:
     """An element passes when `|actual - expected| <= atol + rtol * |expected|`.
 
-    An `atol` of None is scaled to each expected array. `ulps`, when set, replaces both.
+        def pytest_mlnumerics_tolerance(dtype, device):
+            return Tolerance(rtol=4e-3) if dtype == "float16" else None
+
+    Attributes:
+        rtol: The relative tolerance.
+        atol: The absolute tolerance. None scales it to each expected array.
+        ulps: A number of steps of the dtype, which replaces both if it is set.
+        source: Where it was set, for reports.
     """
 
     rtol: float
@@ -112,12 +119,12 @@ def resolve(
 
 
 def scaled_atol(dtype: DType, rtol: float, scale: float, largest: float, *, measured: bool = False) -> float:
-    """The default `atol` of a leaf, from the typical and the largest magnitude of its live values."""
+    """The default `atol` of a leaf, from the typical and the largest magnitude of its ordinary values."""
     if not rtol or not scale:
         return 0.0
     eps = FLOAT64.eps if dtype.eps <= FLOAT64.eps else FLOAT32.eps
-    dust = min(8 * eps * largest, DUST_CAP)
-    return max(scale * min(rtol, default_rtol(dtype, measured=measured)), dtype.subnormal, dust)
+    residue = min(8 * eps * largest, RESIDUE_CAP)
+    return max(scale * min(rtol, default_rtol(dtype, measured=measured)), dtype.subnormal, residue)
 
 
 def _preset(name: str, dtype: DType, device: str, measured: bool) -> Tolerance:

@@ -80,9 +80,7 @@ def current_run() -> str:
 
 def counted(skipped: Mapping[str, str]) -> dict[str, str]:
     """`skipped`, once the running test knows of it."""
-    left_out = scope.current.left_out
-    for what in skipped:
-        left_out[what] = left_out.get(what, 0) + 1
+    scope.current.left_out |= skipped
     return dict(skipped)
 
 

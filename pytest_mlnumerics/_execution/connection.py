@@ -54,7 +54,7 @@ def _is_connected(program: Program, run: Derivatives, indices: list[int]) -> boo
 
 def _reads_original(program: Program, indices: list[int]) -> list[int]:
     held = {id(x) for x in reached(program.function)}
-    held |= {id(slot.value) for module in program.hidden for slot in module.slots.values()}
+    held |= {id(slot.value) for module in program.captured for slot in module.slots.values()}
     found = [index for index in indices if id(program.inputs[index].original) in held]
     if tracked := [i for i in indices if program.inputs[i].tracked and program.inputs[i].original is not None]:
         with program.running():

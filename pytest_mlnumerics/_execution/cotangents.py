@@ -34,7 +34,7 @@ def cotangents_of(outputs: Mapping[str, Leaf], seed: int | np.random.Generator) 
     for name, y in outputs.items():
         values = _factors(rng, y.values.shape, y.dtype, positive=0.75)
         values[~np.isfinite(y.values)] = 0
-        found[name] = replace(y, values=values, role="number" if y.role == "number" else "seed", layout=None)
+        found[name] = replace(y, values=values, role="number" if y.role == "number" else "vector", layout=None)
     return found
 
 

@@ -26,7 +26,7 @@ class Leaf:
     device: str | None = None
     layout: Layout | None = None
     placement: Any = None
-    role: str = "argument"  # or "parameter", "buffer", "seed", or for a Python float "number"
+    role: str = "argument"  # or "parameter", "buffer", "vector" (of a JVP or a VJP), or for a Python float "number"
     checked: bool = False  # whether it is differentiated
     tracked: bool = False  # whether the caller's own array asks for a gradient
     original: Any = None  # that array, unless the leaf differs from it

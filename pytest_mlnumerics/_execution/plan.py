@@ -76,9 +76,9 @@ def is_random(program: Program, called: Call) -> bool:
 
 def captured_parameters(program: Program) -> dict[str, str]:
     given = {id(leaf.original) for leaf in program.inputs}
-    for module in program.hidden:
+    for module in program.captured:
         if any(slot.trainable and id(slot.value) not in given for slot in module.slots.values()):
             name = type(getattr(module.value, "__self__", module.value)).__name__
             way_out = "to widen and check them, give it as the function (with kwargs= and outputs=) or in args"
-            return {"a hidden module's parameters": f"the function reaches a {name} by itself; {way_out}"}
+            return {"a captured module's parameters": f"the function reaches a {name} by itself; {way_out}"}
     return {}

@@ -100,8 +100,8 @@ def prepare(request: Request, way: Way) -> Program:
     given = {id(getattr(module, "__self__", module)) for module in modules}
     found_inside = (x for function in (request.function, *request.held) for x in reached(function))
     strangers = [x for x in found_inside if id(getattr(x, "__self__", x)) not in given]
-    hidden = [found for x in strangers if _backends.is_module(x) and (found := _backends.module(x))]
-    roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in hidden)]
+    captured = [found for x in strangers if _backends.is_module(x) and (found := _backends.module(x))]
+    roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in captured)]
     return Program(
         request.function,
         request.args,
@@ -112,7 +112,7 @@ def prepare(request: Request, way: Way) -> Program:
         tuple(keys),
         tuple(places),
         Snapshot(roots, reader.known),
-        tuple(hidden),
+        tuple(captured),
         tuple(_backends.state(name).randomness() for name in _backends.loaded()),
         request.outputs,
         way.region,

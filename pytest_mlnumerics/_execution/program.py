@@ -63,7 +63,7 @@ class Program:
     keys: tuple[int, ...]  # one for each array of the flat list
     places: tuple[Place, ...]  # for the function, for each leaf of args and kwargs, and for each of `held`
     snapshot: Snapshot
-    hidden: tuple[Module, ...]  # the modules that the function reaches by itself
+    captured: tuple[Module, ...]  # the modules that the function reaches by itself
     randomness: tuple[Randomness, ...]
     select: Callable[[Any], Any] | None = None  # the caller's `outputs=`
     region: Region | None = None  # around the forward pass
@@ -145,7 +145,7 @@ class Program:
         """It does not refer to the program, whose arrays may be freed before the check ends."""
         steps: list[Callable[[], None]] = [
             self.snapshot.restore,
-            *(functools.partial(module.restore, was_held=False) for module in self.hidden),
+            *(functools.partial(module.restore, was_held=False) for module in self.captured),
         ]
         steps += [functools.partial(place.module.restore, was_held=True) for place in self.places if place.module]
         steps += [state.rewind for state in self.randomness]

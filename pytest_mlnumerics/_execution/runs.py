@@ -78,17 +78,17 @@ def evaluate(program: Program, precision: DType | None, values: Sequence[Array])
 def differentiate(
     program: Program,
     mode: str,
-    seeds: Mapping[str, Leaf],
+    vectors: Mapping[str, Leaf],
     precision: DType | None = None,
     values: Sequence[Array] | None = None,
 ) -> Derivatives:
-    """`seeds` are cotangents for "rev" and tangents for "fwd", where an input that has none does not move."""
+    """`vectors` are cotangents for "rev" and tangents for "fwd", where an input that has none does not move."""
     __tracebackhide__ = True
     if mode == "rev":
-        return backward(program, seeds, precision, values)
+        return backward(program, vectors, precision, values)
     with program.running(precision):
         checked = (program.inputs[index] for index in program.checked)
-        given = ((x, seeds[x.name].values if x.name in seeds else np.zeros_like(x.values)) for x in checked)
+        given = ((x, vectors[x.name].values if x.name in vectors else np.zeros_like(x.values)) for x in checked)
         tangents = [x.array(program.arrays, tangent, precision) for x, tangent in given]
         returned, found = program.jvp(program.build(values or program.values, precision), tangents)
         outputs = {name: Leaf.of(name, y) for name, y in returned.items()}
@@ -114,7 +114,7 @@ class Forward:
         """The gradients of the sum of `cotangents` times outputs, as `d/d(real) + 1j * d/d(imag)`."""
         __tracebackhide__ = True
         with self.naming(cotangents):
-            return self.read(self.pull(self.seeds(cotangents)))
+            return self.read(self.vjp(self.incoming(cotangents)))
 
     @contextlib.contextmanager
     def naming(self, cotangents: Mapping[str, Leaf]) -> Iterator[None]:
@@ -128,12 +128,12 @@ class Forward:
             given = ", ".join(u.described() for u in cotangents.values())
             raise DeviceFault(f"{current_run()}, backward, for the incoming gradients of {given}", error) from error
 
-    def seeds(self, cotangents: Mapping[str, Leaf]) -> list[Any]:
-        return [seed(self._program, y, cotangents.get(name)) for name, y in self.outputs.items()]
+    def incoming(self, cotangents: Mapping[str, Leaf]) -> list[Any]:
+        return [incoming_gradient(self._program, y, cotangents.get(name)) for name, y in self.outputs.items()]
 
-    def pull(self, seeds: Sequence[Any]) -> list[Any]:
+    def vjp(self, incoming: Sequence[Any]) -> list[Any]:
         __tracebackhide__ = True
-        return self._pullback(seeds)
+        return self._pullback(incoming)
 
     def read(self, found: list[Any]) -> Derivatives:
         """It empties `found`, so that each gradient is freed once it is copied."""
@@ -186,7 +186,7 @@ def backward_if_any(program: Program, cotangents: Mapping[str, Leaf]) -> Derivat
     return run if run.differentiable else "no output has a gradient"
 
 
-def seed(program: Program, output: Leaf, cotangent: Leaf | None) -> Any:
+def incoming_gradient(program: Program, output: Leaf, cotangent: Leaf | None) -> Any:
     """An array like `output`, with the values and the layout of `cotangent`."""
     if cotangent is None:
         return None if program.omits_cotangents else output.array(program.arrays, np.zeros_like(output.values))

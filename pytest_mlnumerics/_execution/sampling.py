@@ -26,8 +26,8 @@ class Run:
     cotangents: Mapping[str, Leaf] = field(default_factory=dict)
     tangents: Mapping[str, Leaf] = field(default_factory=dict)
 
-    def seeded(self, mode: str, seeds: Mapping[str, Leaf]) -> Run:
-        return replace(self, cotangents=seeds) if mode == "rev" else replace(self, tangents=seeds)
+    def with_vectors(self, mode: str, vectors: Mapping[str, Leaf]) -> Run:
+        return replace(self, cotangents=vectors) if mode == "rev" else replace(self, tangents=vectors)
 
     def results(self, keys: Collection[Key], rounder: Rounder | None = None) -> Results:
         """It makes only the passes that `keys` need."""
@@ -83,8 +83,8 @@ class Run:
         __tracebackhide__ = True
         program, order = self.program, list[Key]()
         checked = [program.inputs[index] for index in program.checked]
-        seeds = [replace(u, values=program.autodiff.conjugate(u.values)) for u in self.cotangents.values()]
-        seeds += [
+        vectors = [replace(u, values=program.autodiff.conjugate(u.values)) for u in self.cotangents.values()]
+        vectors += [
             self.tangents.get(x.name) or replace(x, values=np.zeros_like(x.values)) for x in checked if self.tangents
         ]
 
@@ -97,7 +97,7 @@ class Run:
 
         with program.running(self.precision, differentiated=differentiated):
             arrays = program.build(program.values, self.precision, differentiated=differentiated)
-            arrays += [u.array(program.arrays, u.values, self.precision, u.layout) for u in seeds if differentiated]
+            arrays += [u.array(program.arrays, u.values, self.precision, u.layout) for u in vectors if differentiated]
             constant = [leaf.role == "buffer" or not leaf.dtype.inexact for leaf in program.leaves]
             constant += [False] * (len(arrays) - len(constant))
             found = rounder.evaluate(compute, arrays, constant) if rounder else compute(arrays)
@@ -109,16 +109,16 @@ class Run:
                 results[key] = change(leaf, results[Key(Kind.WRITTEN, leaf.name)])
         return results
 
-    def _derivative(self, keys: Collection[Key], arrays: Sequence[Any], seeds: Sequence[Any]) -> dict[Key, Any]:
+    def _derivative(self, keys: Collection[Key], arrays: Sequence[Any], vectors: Sequence[Any]) -> dict[Key, Any]:
         __tracebackhide__ = True
         program, found = self.program, {}
         if not any(key.is_derivative for key in keys):
             outputs = program.outputs(arrays)
         elif self.tangents:
-            outputs, tangents = program.jvp(arrays, seeds)
+            outputs, tangents = program.jvp(arrays, vectors)
             found = {Key(Kind.TANGENT, name): tangent for name, tangent in zip(outputs, tangents, strict=True)}
         else:
-            (outputs, pullback), by_name = program.vjp(arrays), dict(zip(self.cotangents, seeds, strict=True))
+            (outputs, pullback), by_name = program.vjp(arrays), dict(zip(self.cotangents, vectors, strict=True))
             for index, gradient in zip(program.checked, pullback([by_name[name] for name in outputs]), strict=True):
                 key = Key(Kind.GRADIENT, program.inputs[index].name)
                 found[key] = program.autodiff.zeros_like(arrays[index]) if gradient is None else gradient

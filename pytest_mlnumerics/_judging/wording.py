@@ -43,7 +43,7 @@ def headline(findings: Findings) -> str:
 
 def rows(findings: Findings, baseline: Results) -> list[str]:
     shown = list(findings) if len(findings) <= _ROWS else list(not_passed(findings))[:_ROWS]
-    found = [["at the worst element of", "dtype", "our error", "baseline's", "budget", ""]]
+    found = [["at the worst element of", "dtype", "f's error", "reference's", "budget", ""]]
     for key in shown:
         verdict = {Verdict.OK: "ok", Verdict.WRONG: "WRONG"}.get(findings[key].verdict, "unclear")
         errors = _errors(findings[key], baseline.get(key.plain))
@@ -79,7 +79,9 @@ def remarks(found: Finding, baseline: Leaf | None = None) -> list[str]:
         lines[0] += f", where rounding at random gives {_percent(sampled)}"
     for name, test in budget.statistics().items():
         if test.is_over and name == "gain":
-            lines.append(f"As a whole it is {1 + test.value:.4g} times the truth; rounding explains {test.limit:.2g}.")
+            lines.append(
+                f"As a whole it is {1 + test.value:.7g} times the reference; rounding explains {test.limit:.2g}."
+            )
         elif test.is_over:
             lines.append(
                 f"Its errors are biased {name}: their mean is {test.value:.2g}; chance explains {test.limit:.2g}."

@@ -19,7 +19,7 @@ from .._core.exceptions import described
 from .._execution.keys import Key
 from .._execution.leaves import Leaf
 from .._execution.program import Program
-from .._execution.runs import seed
+from .._execution.runs import incoming_gradient
 from . import wording
 
 _RERUNS = 6  # past which too many places are in doubt to name one
@@ -91,7 +91,7 @@ class _Search:
             return [program.outputs(arrays)[self._result]]
         outputs, pullback = program.vjp(arrays)
         likes = (Leaf(name, self._cotangents[name].values, *_form(program, y)) for name, y in outputs.items())
-        gradients = pullback([seed(program, like, like) for like in likes])
+        gradients = pullback([incoming_gradient(program, like, like) for like in likes])
         return [g for i, g in zip(program.checked, gradients, strict=True) if program.inputs[i].name == self._result]
 
     def _of_input(self, number: int, leaf: Leaf) -> Origins:

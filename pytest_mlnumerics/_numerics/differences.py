@@ -1,8 +1,8 @@
 """Finite differences that choose their own step, and say how far they can be trusted.
 
-A *rung* evaluates a function at `-2h, -h, h, 2h`. That gives a slope, and two residuals that vanish for a
-smooth function without rounding. A *ladder* climbs rungs from fine to coarse, and keeps for each output
-the best rung that agrees with the finer ones.
+A *stencil* evaluates a function at `-2h, -h, h, 2h`. That gives a slope, and two residuals that vanish for a
+smooth function without rounding. A *step sequence* runs from fine to coarse, and each output keeps the best
+stencil that agrees with the finer ones.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from .._core.dtypes import FLOAT32, Array, DType
 
-QUICK_LADDER = (2.0**-21, 2.0**-18)  # enough for a smooth function in float64
+QUICK_STEPS = (2.0**-21, 2.0**-18)  # enough for a smooth function in float64
 _HALF_EPS = 2.0**-7
 
 
@@ -27,10 +27,10 @@ class Rounding(NamedTuple):
     floor: Array
     shared: Array
     terms: Array  # the size of what may have cancelled inside the function
-    is_dust: Array  # whether the output is nothing but the rounding of such terms
+    is_residue: Array  # whether the output is nothing but the rounding of such terms
 
 
-class Rung(NamedTuple):
+class Stencil(NamedTuple):
     step: float
     slope: Array
     disagreement: Array  # between the slopes over h and over 2h
@@ -49,7 +49,7 @@ class Slopes:
 
 
 def direction(values: Array, signs: Array, dtype: DType, *, relative: bool) -> Array:
-    """A direction whose steps on a ladder are exact in `dtype`, so that rounding does not bend it.
+    """A direction whose steps on a step sequence are exact in `dtype`, so that rounding does not bend it.
 
     A relative one moves each element by its own size. The other moves none by less than the typical size.
     """
@@ -70,7 +70,7 @@ def typical_size(values: Array) -> float:
     return float(np.partition(size, size.size // 2)[size.size // 2]) if size.size else 0.0
 
 
-def ladder(dtype: DType, along: Array, reach: float = 1.0) -> list[float]:
+def step_sequence(dtype: DType, along: Array, reach: float = 1.0) -> list[float]:
     """Steps from a few ULPs up to a quarter of each element, and on until the typical move is `reach / 2`."""
     finest = round(math.log2(dtype.eps))
     if dtype.eps > FLOAT32.eps:
@@ -82,7 +82,7 @@ def ladder(dtype: DType, along: Array, reach: float = 1.0) -> list[float]:
     return [2.0**exponent for exponent in (*exponents, *sorted({*range(top, -2, -stride), max(top - 1, -2)} - {-2}))]
 
 
-def rungs(evaluate: Callable[[float], Array], base: Array, steps: Sequence[float]) -> Iterator[Rung]:
+def stencils(evaluate: Callable[[float], Array], base: Array, steps: Sequence[float]) -> Iterator[Stencil]:
     outer: tuple[float, Array, Array] | None = None
     for step in steps:
         up, down = outer[1:] if outer and outer[0] == step else (evaluate(step), evaluate(-step))
@@ -90,7 +90,7 @@ def rungs(evaluate: Callable[[float], Array], base: Array, steps: Sequence[float
         near, far = (up - down) / (2 * step), (outer[1] - outer[2]) / (4 * step)
         bend = ((up - base) + (down - base) - ((outer[1] - base) + (outer[2] - base)) / 4) / step
         magnitude = np.maximum(np.abs(outer[1]), np.abs(outer[2]))
-        yield Rung(step, near + (near - far) / 3, np.abs(near - far), bend, magnitude)
+        yield Stencil(step, near + (near - far) / 3, np.abs(near - far), bend, magnitude)
 
 
 def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[float], rounding: Rounding) -> Slopes:
@@ -99,29 +99,29 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
     error = np.full_like(base, math.inf)
     climbing = np.ones(base.shape, bool)
     hidden = 8 * rounding.terms
-    for rung, neighbour in _with_neighbours(rungs(evaluate, base, steps)):
-        own = rounding.eps * rung.magnitude / 2 + rounding.floor
-        floor, bend = own + rounding.shared, np.abs(rung.bend)
+    for stencil, neighbour in _with_neighbours(stencils(evaluate, base, steps)):
+        own = rounding.eps * stencil.magnitude / 2 + rounding.floor
+        floor, bend = own + rounding.shared, np.abs(stencil.bend)
         drift, shared = bend, rounding.shared
         if neighbour is not None:
-            drift = np.abs(rung.bend - neighbour.bend)
+            drift = np.abs(stencil.bend - neighbour.bend)
             # A small output may be what is left of large terms, unless it moves and is smooth at the next step too.
             roughness = neighbour.step * (neighbour.disagreement + np.abs(neighbour.bend))
-            shared = np.where(rung.slope == 0, shared, np.fmin(shared, roughness))
-        kink = (drift < bend / 4) & (bend * rung.step > 4 * floor)
+            shared = np.where(stencil.slope == 0, shared, np.fmin(shared, roughness))
+        kink = (drift < bend / 4) & (bend * stencil.step > 4 * floor)
         unexplained = np.where(kink, drift, bend) / 2
         # Noise that a finer step showed is still there at this one.
-        noise = np.maximum(noise, rung.step * (rung.disagreement + unexplained))
-        new_error, new_gap = (1.5 * noise + own + shared) / rung.step + unexplained, np.where(kink, bend, 0)
-        spread, best, signal = new_error + new_gap, error + gap, np.abs(rung.slope)
+        noise = np.maximum(noise, stencil.step * (stencil.disagreement + unexplained))
+        new_error, new_gap = (1.5 * noise + own + shared) / stencil.step + unexplained, np.where(kink, bend, 0)
+        spread, best, signal = new_error + new_gap, error + gap, np.abs(stencil.slope)
         # Too rough for rounding and too rough to read: the step has outgrown the function. Past that point a
         # bounded function looks ever flatter, with ever more confidence.
         climbing &= (noise <= 16 * floor) | (new_error < (signal + new_gap) / 2)
-        apart = np.abs(rung.slope - value)
+        apart = np.abs(stencil.slope - value)
         agrees = apart <= spread + best
         take = climbing & agrees & (spread < best)
-        if rung.step == steps[0]:
-            value = np.nan_to_num(rung.slope, nan=0, posinf=0, neginf=0)  # says how much is unresolved
+        if stencil.step == steps[0]:
+            value = np.nan_to_num(stencil.slope, nan=0, posinf=0, neginf=0)  # says how much is unresolved
         elif (doubted := ~agrees | (best == math.inf)).any():
             # After cancellation a function moves in stairs, and fine steps see only one tread. A clean coarse
             # slope then wins if the stairs are of float32 size. If they may be larger, either can be right.
@@ -133,15 +133,15 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
             error = np.where(either, np.maximum(error, apart + spread), error)
             climbing = (climbing | restart) & ~either
             take |= restart
-        for kept, new in ((value, rung.slope), (error, new_error), (gap, new_gap), (chosen, rung.step)):
+        for kept, new in ((value, stencil.slope), (error, new_error), (gap, new_gap), (chosen, stencil.step)):
             np.copyto(kept, new, where=take)
     return Slopes(value, error, gap, chosen)
 
 
-def _with_neighbours(ladder: Iterator[Rung]) -> Iterator[tuple[Rung, Rung | None]]:
-    """Each rung with the one after it; the last with the one before."""
-    previous, rung = None, next(ladder)
-    for following in ladder:
-        yield rung, following
-        previous, rung = rung, following
-    yield rung, previous
+def _with_neighbours(found: Iterator[Stencil]) -> Iterator[tuple[Stencil, Stencil | None]]:
+    """Each stencil with the one after it; the last with the one before."""
+    previous, stencil = None, next(found)
+    for following in found:
+        yield stencil, following
+        previous, stencil = stencil, following
+    yield stencil, previous

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import _backends
-from .._backends import argument_trees, owner
-from .._backends.torch import distributed
 from .._core import scope
 from .._core.arguments import checked_int, checked_number
-from .._core.trees import Path, render
 from .._execution.state import reached
-from .joining import join_axes, joined
-from .messages import Call
-from .running import run_on_ranks
 
 
 def on_ranks(
@@ -44,6 +38,12 @@ def on_ranks(
     Returns:
         A function with the arguments of `f`.
     """
+    # These need torch, and the name can be imported without it.
+    from .joining import join_axes, joined
+    from .messages import Call
+    from .running import run_on_ranks
+    from .splitting import call_on, uses_cuda
+
     if not callable(f):
         raise TypeError(f"expected a function, not {type(f).__name__}; the function comes before the ranks")
     size, seconds, axes = checked_int("ranks", ranks, 1), checked_timeout(timeout), join_axes(join)
@@ -53,14 +53,7 @@ def on_ranks(
 
     def on_each_rank(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if each is not None and len(each) != len(args):
-            raise ValueError(f"split has {len(each)} entries, and args {len(args)}; give one for each argument")
-
-        def call_for(rank: int) -> Call:
-            own = [_part(f"args[{i}]", x, split if each is None else each[i], rank, size) for i, x in enumerate(args)]
-            named = {k: _part(k, x, split if each is None else None, rank, size) for k, x in kwargs.items()}
-            return Call(f, tuple(own), named)
-
+        call_for = functools.partial(call_on, Call(f, args, kwargs), split, size)
         replies = run_on_ranks(call_for, size, seconds, on_cuda=uses_cuda([*args, *kwargs.values(), *reached(f)]))
         result, scope.current.shards = joined(replies, axes)
         return result
@@ -72,26 +65,3 @@ def checked_timeout(timeout: Any) -> float:
     if not (seconds := checked_number("timeout", timeout)):
         raise ValueError("timeout must be above 0")
     return seconds
-
-
-def uses_cuda(values: Sequence[Any]) -> bool:
-    """Whether one is a CUDA tensor or device, or a module that holds such a tensor."""
-    leaves = [leaf for _, leaf in argument_trees.leaves(values)]
-    leaves += [slot.value for leaf in leaves if (module := _backends.module(leaf)) for slot in module.slots.values()]
-    devices = (
-        found.describe(x)[1] if (found := owner(x)) else _backends.runtime("torch").device_name(x) for x in leaves
-    )
-    return any(device and device.startswith("cuda") for device in devices)
-
-
-def _part(name: str, argument: Any, axis: Any, rank: int, size: int) -> Any:
-    def shard(path: Path, leaf: Any) -> Any:
-        if (backend := owner(leaf)) is None or not leaf.ndim:
-            return leaf
-        if backend.name != "torch":
-            raise TypeError(f"split cuts torch tensors, and {name}{render(path)} belongs to {backend.name}")
-        if not -leaf.ndim <= axis < leaf.ndim:
-            raise ValueError(f"split={axis} is no axis of {name}{render(path)}, whose shape is {tuple(leaf.shape)}")
-        return distributed.shard(leaf, axis, rank, size)
-
-    return argument if axis is None else argument_trees.map(shard, argument)

@@ -258,7 +258,21 @@ def rebuild(
     requires_grad: bool = False,
     **values: Any,
 ) -> Any:
-    """The array that a failing example names. Paste the call into a test, or into `@example`."""
+    """The array that a failing example names. Paste the call into a test, or into `@example`.
+
+        x = rebuild((63, 128), "bfloat16", seed=703906150, layout="transposed")
+
+    Args:
+        shape: Its shape.
+        dtype: Its dtype, or the name of that.
+        seed: The seed from which it is filled.
+        edits: Values for single elements, by row-major position.
+        framework: "torch", "jax" or "numpy".
+        device: A device or its name.
+        layout: Its layout, as for `tensors`.
+        requires_grad: Whether it asks for a gradient.
+        **values: The keywords of `tensors` that say what the elements may be.
+    """
     with as_invalid_argument():
         check_keywords(values, [f.name for f in fields(Values)])
         shape, dtype, device = checked_shape(shape), as_dtype(dtype), checked_device(framework, device)

@@ -79,7 +79,7 @@ class Declaration:
         if "batch_axis" in given:  # the check tries a single row by itself
             arguments = arguments.filter(functools.partial(_has_rows, given["batch_axis"]))
         given = {"f": self._built(self.f, dtype, device), **given}
-        refused: dict[str, str] = {}
+        unsupported: dict[str, str] = {}
         checked = 0
 
         def example(**call: Any) -> None:
@@ -89,7 +89,7 @@ class Declaration:
             def once() -> None:
                 __tracebackhide__ = True
                 found = check(**call)
-                refused.update(found.skipped if check is check_transforms else {})
+                unsupported.update(found.skipped if check is check_transforms else {})
 
             try:
                 in_each_configuration(once)
@@ -97,7 +97,7 @@ class Declaration:
             except NothingToDifferentiate as error:
                 if check is not check_grads or checked:
                     raise
-                refused["a gradient"] = str(error)
+                unsupported["a gradient"] = str(error)
 
         # Hypothesis prints a failure as a call of this function, which is then the call that reproduces it.
         example.__name__ = example.__qualname__ = check.__name__
@@ -114,8 +114,8 @@ class Declaration:
             configured(drawn(example))()
         except AssertionError as error:
             raise error.with_traceback(_below_this_module(error)) from error.__cause__
-        if refused:
-            raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in refused.items()))
+        if unsupported:
+            raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in unsupported.items()))
 
     def _for(self, check: Callable[..., Any], *, without: tuple[str, ...] = ()) -> dict[str, Any]:
         return {name: value for name, value in self.shared.items() if name in _keywords(check) and name not in without}

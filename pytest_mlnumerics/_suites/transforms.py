@@ -42,16 +42,16 @@ def check_transforms(
     args, kwargs, framework = request.args, request.kwargs, request.framework
     if framework == "numpy":
         raise TypeError("NumPy has no transforms; pass torch tensors or JAX arrays")
-    library, refused = importlib.import_module(framework), {}
+    library, unsupported = importlib.import_module(framework), {}
     options |= {"kwargs": kwargs} if kwargs else {}
     if framework == "torch" and _is_registered(library, f):
         library.library.opcheck(f, args, kwargs)
     if framework == "torch" and (why := _lacks_compiler(library)):
-        refused["torch.compile"] = why
+        unsupported["torch.compile"] = why
     elif framework == "torch":  # it falls back to eager by itself, so an exception is a fault
         _compare("torch.compile", _compiled(library, f), f, args, options)
-    elif why := _refusal(jitted := library.jit(f), args, kwargs):
-        refused["jit"] = why
+    elif why := _why_unsupported(jitted := library.jit(f), args, kwargs):
+        unsupported["jit"] = why
     else:
         _compare("jit", jitted, f, args, options)
 
@@ -68,14 +68,14 @@ def check_transforms(
         tree_map = library.utils._pytree.tree_map if framework == "torch" else library.tree.map
         return tree_map(lambda *rows: numpy.stack(rows), *results)
 
-    if why := _refusal(mapped, batch, kwargs):
-        refused["vmap"] = why
+    if why := _why_unsupported(mapped, batch, kwargs):
+        unsupported["vmap"] = why
     else:
         _compare("vmap", mapped, looped, batch, options)
     transforms = ("torch.compile" if framework == "torch" else "jit", "vmap")
-    if len(refused) == len(transforms):
-        raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in refused.items()))
-    return CheckResult(tuple(name for name in transforms if name not in refused), counted(refused))
+    if len(unsupported) == len(transforms):
+        raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in unsupported.items()))
+    return CheckResult(tuple(name for name in transforms if name not in unsupported), counted(unsupported))
 
 
 def _compare(transform: str, f: Any, plain: Any, args: Any, options: Mapping[str, Any]) -> None:
@@ -84,7 +84,7 @@ def _compare(transform: str, f: Any, plain: Any, args: Any, options: Mapping[str
     check_reference(f, plain, args, **{**options, "err_msg": err_msg})
 
 
-def _refusal(f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> str | None:
+def _why_unsupported(f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> str | None:
     copies = [x.detach().clone() if hasattr(x, "detach") else x for x in args]
     return str(found) if isinstance(found := attempt(call_user, f, *copies, **kwargs), Unsupported) else None
 
@@ -109,4 +109,4 @@ def _compiled(torch: Any, f: Any) -> Any:
 
 @functools.cache
 def _lacks_compiler(torch: Any) -> str | None:
-    return _refusal(torch.compile(lambda x: x + 1), [torch.ones(2)], {})
+    return _why_unsupported(torch.compile(lambda x: x + 1), [torch.ones(2)], {})

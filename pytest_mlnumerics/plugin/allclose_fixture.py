@@ -26,10 +26,21 @@ def allclose(
     record_rmse: bool = False,
     **closeness: Any,
 ) -> assertions.Closeness:
-    """`xtol` lets an element match one up to so many places away along the first axis.
+    """The function `allclose`, with the keywords of pytest-allclose.
 
-    `record_rmse` adds `rmse` and `rmse_relative` to the test's `user_properties`. `print_fail` changes nothing,
-    since a failure always shows the worst elements.
+        assert allclose(filtered, signal, atol=0.01, xtol=1)
+
+    Args:
+        actual: An array, a number, or a tree of those.
+        expected: What it should be. Its magnitude scales the default `atol`.
+        rtol: The relative tolerance, or a `{dtype: number}` mapping. By default it follows the dtype.
+        atol: The absolute tolerance, or such a mapping. By default it follows the typical magnitude of each expected
+            array.
+        xtol: How many places away along the first axis an element may find its match.
+        equal_nan: Whether NaN matches NaN.
+        print_fail: It changes nothing, since a failure always shows the worst elements.
+        record_rmse: Whether to add `rmse` and `rmse_relative` to the test's `user_properties`.
+        **closeness: The other keywords of `assert_close`.
     """
     actual, expected = closeness.pop("a", actual), closeness.pop("b", expected)
     if actual is _MISSING or expected is _MISSING:

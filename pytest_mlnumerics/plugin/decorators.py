@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from .._core.private import convenience
+from .marker_help import BY_NAME
 from .markers import IMPORTED
 
 
@@ -26,16 +27,18 @@ def _taking_dtype(plain: pytest.MarkDecorator) -> pytest.MarkDecorator:
     return plain
 
 
-def _ours(name: str) -> pytest.MarkDecorator:
-    marker: pytest.MarkDecorator = getattr(pytest.mark, name)
-    return marker.with_args(**{IMPORTED: True})
+def _ours(name: str, *, takes_dtype: bool = False) -> pytest.MarkDecorator:
+    marker: pytest.MarkDecorator = getattr(pytest.mark, name).with_args(**{IMPORTED: True})
+    marker = _taking_dtype(marker) if takes_dtype else marker
+    marker.__doc__ = BY_NAME[name]
+    return marker
 
 
 requires = _ours("requires")
-requires_amp = _taking_dtype(_ours("requires_amp"))
+requires_amp = _ours("requires_amp", takes_dtype=True)
 requires_api = _ours("requires_api")
 requires_cuda = _ours("requires_cuda")
-requires_dtype = _taking_dtype(_ours("requires_dtype"))
+requires_dtype = _ours("requires_dtype", takes_dtype=True)
 requires_gpu = _ours("requires_gpu")
 requires_jax = _ours("requires_jax")
 requires_mps = _ours("requires_mps")

@@ -40,33 +40,68 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 
 def assert_close() -> Callable[..., None]:
-    """`assert_close(actual, expected)`: assert that arrays, or trees of them, agree up to rounding."""
+    """The function `assert_close`, which asserts that arrays, or trees of them, agree up to rounding.
+
+        def test_it(assert_close):
+            assert_close(fused(x), plain(x))
+
+    It takes the same arguments, and works under `@given`.
+    """
     return pytest_mlnumerics.assert_close
 
 
 def allclose() -> Callable[..., Any]:
-    """`assert allclose(actual, expected)`: `assert_close` as a truth value."""
+    """`assert_close` as a truth value, which also takes the keywords of pytest-allclose.
+
+    def test_it(allclose):
+        assert allclose(fused(x), plain(x))
+    """
     from . import allclose_fixture
 
     return allclose_fixture.allclose
 
 
 def tolerance() -> Callable[..., Any]:
-    """`tolerance(dtype)`: the `rtol` and `atol` that the running test uses."""
+    """The function `tolerance`, which gives the `rtol` and `atol` that the running test uses.
+
+        def test_it(tolerance):
+            assert tolerance("float32").rtol == 1e-5
+
+    It takes the same arguments, and works under `@given`.
+    """
     return pytest_mlnumerics.tolerance
 
 
 def gradcheck() -> Callable[..., Any]:
-    """`gradcheck(f, args)`: check derivatives against finite differences."""
+    """The function `check_grads`, which checks derivatives against finite differences.
+
+        def test_it(gradcheck):
+            gradcheck(torch.tanh, torch.randn(8))
+
+    It takes the same arguments, and works under `@given`.
+    """
     return pytest_mlnumerics.check_grads
 
 
 def assert_golden() -> Callable[..., None]:
-    """`assert_golden(tree, name=None)`: compare with a file beside the test, which --mlnumerics-update writes."""
+    """A function that compares with a file beside the test, which `--mlnumerics-update` writes.
+
+    def test_it(assert_golden):
+        assert_golden({"loss": loss})
+    """
     return _assert_golden
 
 
 def _assert_golden(tree: Any, name: str | None = None, **closeness: Any) -> None:
+    """Assert that a result agrees with the running test's golden file.
+
+        assert_golden(model(x), name="logits")
+
+    Args:
+        tree: An array, or a tree of arrays, numbers and strings.
+        name: A name, which a second call in one test needs.
+        **closeness: The keywords of `assert_close`.
+    """
     __tracebackhide__ = True
     rank = scope.current.rank
     if rank is not None and isinstance(name, str | None):

@@ -11,42 +11,20 @@ from typing import Any, TypeAlias
 import pytest
 
 from .._core.arguments import check_keywords
+from .marker_help import BY_NAME, MARKERS
 
 Marks: TypeAlias = dict[str, list[pytest.Mark]]
 
-_LINES = (
-    "tolerance(rtol=None, atol=None, ulps=None, preset=None, check_dtype=None): defaults of pytest-mlnumerics' checks",
-    "gradcheck(order=1, modes=None, atol=None, rtol=None, eps=None, seed=0): check the returned (f, args)",
-    "devices(*names, framework=None): parametrize `device`; bare, the CPU and each kind of accelerator found",
-    "dtypes(*names, framework=None): parametrize `dtype`; bare, the four usual floats",
-    "ranks(*sizes, timeout=60): run the test's body on each rank of a process group, once for each size",
-    "autocast(dtype='bfloat16', device=None): run the test under torch.autocast",
-    "x64(enabled=True): switch JAX's 64-bit types for the test",
-    "tf32(enabled=True): switch TF32 matmuls and convolutions for the test",
-    "guard_memory(): fence the torch tensors that the test creates, and poison the uninitialised ones",
-    "default_dtype(dtype): set torch's default dtype for the test",
-    "needs_gpu: set by pytest-mlnumerics on each test whose markers or case need an accelerator, for -m",
-    "requires(name, absent=False, reason=None): skip without the named capability",
-    "requires_torch(version=None): skip without torch",
-    "requires_jax(version=None): skip without JAX",
-    "requires_cuda(count=1, capability=None, memory_gb=None, framework=None): skip without CUDA",
-    "requires_gpu(count=1, framework=None): skip without a CUDA, ROCm, MPS or XPU device",
-    "requires_mps(): skip without an Apple GPU",
-    "requires_tpu(): skip without a TPU",
-    "requires_amp(dtype='float16', device='cuda'): skip unless autocast and GradScaler work",
-    "requires_dtype(dtype, device='cpu', framework=None): skip unless the dtype is native there",
-    "requires_api(name): skip unless the dotted name exists",
-)
 IMPORTED = "mlnumerics"  # the keyword by which a marker that was imported from us is known, whoever registers its name
 OWN_LABEL = (
     "If this marker is a label of your own, register it under `markers` in the ini file, and leave out -p mlnumerics"
 )
-NAMES = frozenset(line.partition("(")[0] for line in _LINES if not line.startswith("needs_gpu"))
+NAMES = frozenset(BY_NAME) - {"needs_gpu"}
 _PLUGIN_NAMES = {"mlnumerics", "pytest_mlnumerics", "pytest_mlnumerics.plugin"}
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in _LINES:
+    for line in MARKERS:
         config.addinivalue_line("markers", line)
 
 
@@ -122,5 +100,5 @@ def _left_to_project(config: pytest.Config) -> frozenset[str]:
     asked = {*(config.option.plugins or ()), *os.environ.get("PYTEST_PLUGINS", "").split(",")}
     if asked & _PLUGIN_NAMES or config.pluginmanager.has_plugin("pytest_mlnumerics"):
         return frozenset()
-    others = (line for line in config.getini("markers") if line not in _LINES)
+    others = (line for line in config.getini("markers") if line not in MARKERS)
     return NAMES.intersection(re.split("[:(]", line)[0].strip() for line in others)

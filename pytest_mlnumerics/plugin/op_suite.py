@@ -40,9 +40,21 @@ def op_suite(
 
         TestRMSNorm = op_suite(rms_norm, reference=plain_rms_norm, inputs="rows d, d", batch_axis=(0, None))
 
-    `inputs` is a signature, as for `operands`, or a function `(dtype, device) -> strategy` of argument tuples.
-    `skip` and `xfail` map a part of a test's id, such as "test_grads" or "bfloat16", to a reason. Each of the
-    `shared` keywords goes to the checks that take it.
+    Args:
+        f: The function or module under test.
+        inputs: A signature, as for `operands`, or a function `(dtype, device) -> strategy` of argument tuples.
+        reference: A plain implementation. Without one, `test_reference` is skipped.
+        framework: "torch", "jax" or "numpy".
+        dtypes: The dtypes to test. By default the four usual floats.
+        devices: The devices to test. By default the CPU and each kind of accelerator found.
+        batch_axis: As for `check_contract`.
+        max_examples: How many inputs each test draws. By default from 4 to 40.
+        skip: Reasons, by a part of a test's id such as "test_grads" or "bfloat16".
+        xfail: The same, for tests that must fail.
+        **shared: Each goes to the checks that take it, as `kwargs`, `grads` and `precision` do.
+
+    Returns:
+        A class for pytest to collect. Give it a name that begins with `Test`.
     """
     __tracebackhide__ = True
     if not callable(f) or not (reference is None or callable(reference)):

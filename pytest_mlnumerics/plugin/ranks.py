@@ -50,9 +50,10 @@ def needs_cuda(item: pytest.Item, running: Running) -> bool:
 @contextlib.contextmanager
 def on_each_rank(item: Any, running: Running, *, is_guarded: bool) -> Iterator[None]:
     """Around the call of a marked test, whose body then runs on the ranks."""
-    from .._ranks.adapter import checked_timeout, uses_cuda
+    from .._ranks.adapter import checked_timeout
     from .._ranks.messages import Call
     from .._ranks.running import run_on_ranks
+    from .._ranks.splitting import uses_cuda
 
     test, size = item.obj, item.callspec.params["world_size"]
     timeout = checked_timeout(running.marks["ranks"][0].kwargs.get("timeout", 60))

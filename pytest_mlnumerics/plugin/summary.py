@@ -20,13 +20,16 @@ class Summary:
         self._skips: collections.Counter[str] = collections.Counter()
         self._inconclusive: list[str] = []
         self._left_out: collections.Counter[str] = collections.Counter()
+        self._first_left_out: dict[str, tuple[str, str]] = {}  # a test, and its reason with the remedy
         self._displaced: collections.Counter[str] = collections.Counter()
         self._ran_on: set[str] = set()  # "cpu", "accelerator", or "case" for one that the matrix kept
         self._unmet: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         facts = getattr(report, "mlnumerics", {})
-        self._left_out.update(facts.get("left_out", {}))
+        for what, why in facts.get("left_out", {}).items():
+            self._left_out[what] += 1
+            self._first_left_out.setdefault(what, (report.nodeid, why))
         self._displaced.update(facts.get("displaced", ()))
         if report.when == "call" and not report.skipped:
             self._ran_on.add(
@@ -58,10 +61,11 @@ class Summary:
         if self._skips:
             counts = ", ".join(f"{name}: {count}" for name, count in self._skips.most_common())
             lines.append(f"skipped for a missing capability: {counts}")
-        if self._left_out:
-            counts = ", ".join(f"{name}: {count}" for name, count in self._left_out.most_common(_MOST_NAMED))
-            more = f", and {len(self._left_out) - _MOST_NAMED} more" if len(self._left_out) > _MOST_NAMED else ""
-            lines.append(f"left out of checks (each result's `skipped` says why): {counts}{more}")
+        for what, count in self._left_out.most_common(None if self._config.option.verbose > 0 else _MOST_NAMED):
+            test, why = self._first_left_out[what]
+            lines.append(f"not checked in {test}{f' and {count - 1:,} more' * (count > 1)}: {what}, as {why}")
+        if len(self._left_out) > _MOST_NAMED and self._config.option.verbose <= 0:
+            lines.append(f"{len(self._left_out) - _MOST_NAMED} more things were not checked; -v lists all")
         for name, count in self._displaced.items():
             lines.append(
                 f"mlnumerics: the {name}s marker stood in for the project's fixture {name!r} in {count:,} tests"

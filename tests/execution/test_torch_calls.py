@@ -35,7 +35,7 @@ def refusing(dtype, f):
 
 def test_a_refusal_is_in_the_result_and_loses_no_gradient():
     reference, x = refusing(torch.float64, lambda x: x**3), torch.randn(6).half()
-    assert "no kernel" in check_reference(cube(), reference, x).skipped["a float64 truth"]
+    assert "no kernel" in check_reference(cube(), reference, x).skipped["the float64 reference"]
     with pytest.raises(AssertionError, match="gradient"):
         check_reference(cube(lambda x, g: x * g), reference, x)
     assert check_grads(cube(), x).skipped.keys() == {"forward mode"}
@@ -56,7 +56,10 @@ def test_without_a_baseline_dtypes_are_still_checked():
     def spectrum(x):
         return torch.fft.fft(x).abs()
 
-    assert "the baseline" in check_reference(lambda x: spectrum(x.float()).to(x.dtype), spectrum, x).skipped
+    assert (
+        "the reference in the given dtypes"
+        in check_reference(lambda x: spectrum(x.float()).to(x.dtype), spectrum, x).skipped
+    )
     with pytest.raises(AssertionError, match="dtypes differ"):
         check_reference(lambda x: spectrum(x.float()), spectrum, x)
 
@@ -72,7 +75,7 @@ def test_a_function_must_use_the_copies_that_it_is_given():
     assert (
         check_grads(torch.floor, x) and check_grads(torch.relu, -x.abs()) and check_grads(lambda a, b: a * a, (x, -x))
     )
-    assert "in args" in check_grads(lambda x: layer(x), x).skipped["a hidden module's parameters"]
+    assert "in args" in check_grads(lambda x: layer(x), x).skipped["a captured module's parameters"]
 
 
 def test_an_array_passed_twice_is_one_and_is_also_judged_apart():
@@ -88,9 +91,9 @@ def test_an_array_passed_twice_is_one_and_is_also_judged_apart():
     x = torch.randn(4)
     with pytest.raises(AssertionError, match="wrong"):
         check_reference(lambda a, b: a + 2 * b + (a is b), lambda a, b: a + 2 * b, (x, x))
-    with pytest.raises(AssertionError, match="passed apart"):
+    with pytest.raises(AssertionError, match=r"unaliased|as separate arrays"):
         check_reference(Swapped.apply, lambda a, b: a + 2 * b, (x, x))
-    with pytest.raises(AssertionError, match="passed apart"):
+    with pytest.raises(AssertionError, match=r"unaliased|as separate arrays"):
         check_grads(Swapped.apply, (x, x))
     assert check_grads(torch.mul, (x, x)).arguments == ("args[0]", "args[1]")
 
@@ -201,7 +204,7 @@ def test_the_summary_counts_what_was_left_out_and_a_log_has_no_progress(run):
     """,
         "-s",
     )
-    result.stdout.fnmatch_lines(["left out of checks*gradients: 1"])
+    result.stdout.fnmatch_lines(["not checked in test_it.py::*: gradients, as *; pass grads=False if that is meant"])
     assert "check_reference: run" not in result.stdout.str() + result.stderr.str()
 
 

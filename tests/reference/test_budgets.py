@@ -68,7 +68,7 @@ def test_rms_norms_on_drawn_inputs(dtype, bug):
 def test_one_table_shows_every_output_and_gradient():
     report = failure(fused_rms_norm("dropped term"), plain_rms_norm, (torch.randn(4, 8), torch.randn(8)))
     header, *rows = (line.split() for line in report.splitlines()[1:5])
-    assert header[-4:] == ["our", "error", "baseline's", "budget"]
+    assert header[-4:] == ["f's", "error", "reference's", "budget"]
     assert [(row[-6], row[-1]) for row in rows] == [("output", "ok"), ("args[0]", "WRONG"), ("args[1]", "ok")]
     check_reference(fused_rms_norm("dropped term"), plain_rms_norm, (torch.randn(4, 8), torch.randn(8)), grads=False)
 

@@ -163,7 +163,7 @@ def test_draws_that_follow_the_dtype_are_not_called_wrong():
     x = torch.randn(40).bfloat16()
     with contextlib.suppress(InconclusiveCheck):
         result = check_reference(lambda x: x * torch.randn_like(x), lambda x: x * torch.randn_like(x), x)
-        assert "random" in result.skipped["a float64 truth"]
+        assert "random" in result.skipped["the float64 reference"]
 
 
 def test_allowances_of_the_gradient_check_are_relative():

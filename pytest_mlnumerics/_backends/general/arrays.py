@@ -21,7 +21,11 @@ class Backend:
 
         Backend("ragged", to_numpy=lambda array: array.padded())
 
-    `from_numpy(values)` is needed only to pass such arrays to a check as arguments.
+    Attributes:
+        name: The name of the library, for reports.
+        to_numpy: A function from one of its arrays to a NumPy array.
+        from_numpy: The reverse, which is needed only to pass such arrays to a check as arguments.
+        device: A function from an array to a name such as "cuda", for tolerances by device.
     """
 
     name: str

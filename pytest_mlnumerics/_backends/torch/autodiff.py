@@ -69,12 +69,12 @@ class TorchAutodiff(Autodiff):
         outputs = function(inputs)
 
         def pullback(cotangents: Sequence[Any]) -> list[Any]:
-            live = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad and u is not None]
+            used = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad and u is not None]
             if all(u is None for u in cotangents):  # as when a later backward pass returns None
-                live = [(_Unused.apply(y), y.new_zeros(())) for y in outputs if y.requires_grad]
-            if not live or not inputs:
+                used = [(_Unused.apply(y), y.new_zeros(())) for y in outputs if y.requires_grad]
+            if not used or not inputs:
                 return [None] * len(inputs)
-            ys, us = zip(*live, strict=True)
+            ys, us = zip(*used, strict=True)
             nested = any(u.requires_grad for u in us)
             options = {"retain_graph": twice or nested, "create_graph": nested, "allow_unused": True}
             return list(call_user(torch.autograd.grad, ys, inputs, us, **options))

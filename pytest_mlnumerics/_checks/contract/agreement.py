@@ -67,12 +67,17 @@ class Contract:
             doubts_tails=True,
             allowance=lambda y: Allowance(dtype, make_options().for_check().tolerance(dtype, y.device or "cpu")),
         )
-        expected = Expectation(Run(self.case.program, None, self.case.seeds), self.plain)
+        expected = Expectation(Run(self.case.program, None, self.case.cotangents), self.plain)
         findings = judge({key: found[key] for key in changes}, expected, standard)
         for key, finding in (wrong(findings) or not_passed(findings)).items():
             mismatch, doubt = mismatch_of(finding), None if wrong(findings) else finding.verdict
             lines = [line.strip() for line in details(mismatch, "plus its own rounding noise")[2:]]
             raise Broken(clause, _pass_of(key), f"{when}, {key} changes: {summary(mismatch)}", lines, doubt)
+
+
+def unsupported_by_f(outcome: object) -> str:
+    """The reason for a part of a clause that is left out."""
+    return f"f does not support it ({outcome}); if that is meant, nothing needs to change"
 
 
 def _pass_of(key: Key) -> str:

@@ -12,7 +12,7 @@ from ..._core.dtypes import Array, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.keys import Key, Kind, Results
 from ..._execution.leaves import Leaf
-from .agreement import Broken, Contract
+from .agreement import Broken, Contract, unsupported_by_f
 from .trials import INCOMING, Case, run
 
 
@@ -24,7 +24,7 @@ def batch_axes(case: Case, batch_axis: Any) -> dict[str, int]:
         raise TypeError(f"batch_axis must be an int, or an int or None for each argument, not {batch_axis!r}")
     if each is not None and len(each) != count:
         raise ValueError(f"batch_axis has {len(each)} entries, and args {count}; give one for each argument")
-    axes, leaves = {}, replace(case, seeds={}).tensors
+    axes, leaves = {}, replace(case, cotangents={}).tensors
     for name, leaf in leaves.items():
         position = int(name[5 : name.index("]")]) if name.startswith("args[") else None
         axis = batch_axis if each is None else None if position is None else each[position]
@@ -48,24 +48,30 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
     size = case.tensors[first].values.shape[axis]
     rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.kind is Kind.OUTPUT}
     subsets = [rows[: size - 1], rows[-1:]] if size > 2 else [rows[-1:]]
-    if isinstance(fewer := attempt(run, _rows(replace(case, seeds={}), arguments, subsets[0])), Unsupported):
-        contract.skipped["batch: another number of rows"] = f"it is refused ({fewer})"
+    if isinstance(fewer := attempt(run, _rows(replace(case, cotangents={}), arguments, subsets[0])), Unsupported):
+        contract.skipped["batch: another number of rows"] = unsupported_by_f(fewer)
         subsets, results = [], {key: axis for key, y in outputs.items() if y.values.shape[axis : axis + 1] == (size,)}
     else:
         changed = {key: _changed_axes(y, fewer.results[key], size) for key, y in outputs.items()}
         results = {key: axes[0] for key, axes in changed.items() if len(axes) == 1}
-    contract.skipped.update({f"batch: {name}": "it lacks the axis" for name in outputs if name not in results})
+    contract.skipped.update(
+        {
+            f"batch: {name}": "it lacks the axis; select the others with outputs="
+            for name in outputs
+            if name not in results
+        }
+    )
     if not results:
         contract.skipped["batch"] = "no output has the axis"
         return
     # A mean over the rows rightly depends on their number, so its gradient is left out too.
     batched = {key.name: axis for key, axis in results.items()}
     unbatched = {
-        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.seeds.items() if n not in batched
+        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.cotangents.items() if n not in batched
     }
     if unbatched:
         contract = contract.on(case := case.changed(unbatched))
-    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in batched.items() if name in case.seeds}}
+    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in batched.items() if name in case.cotangents}}
     results |= {key: axis for name, axis in arguments.items() if (key := Key(Kind.GRADIENT, name)) in contract.plain}
     for kept in (rows[::2], rows[1::2]):
         found = _taken(run(_replaced(case, inputs, kept)).results, results, kept)
@@ -74,7 +80,7 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
     for kept in subsets:
         when = f"with {kept.size} of {size} rows"
         if isinstance(outcome := attempt(run, _rows(case, inputs, kept)), Unsupported):
-            contract.skipped["batch: another number of rows"] = f"it is refused ({outcome})"
+            contract.skipped["batch: another number of rows"] = unsupported_by_f(outcome)
             continue
         found = contract.require_clean(outcome, "batch", when)
         for key, rows_alone in _taken(contract.plain, results, kept).items():
@@ -85,7 +91,7 @@ def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
         except Broken:
             if not contract.is_random:
                 raise
-            contract.skipped["batch: another number of rows"] = "the random draws follow it"
+            contract.skipped["batch: another number of rows"] = "the random draws follow it; switch dropout off"
 
 
 def _changed_axes(whole: Leaf, fewer: Leaf, size: int) -> list[int]:

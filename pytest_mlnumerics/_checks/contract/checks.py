@@ -28,8 +28,17 @@ CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "off
 
 @dataclass(frozen=True)
 class ContractResult:
-    checked: tuple[str, ...]  # the clauses that hold
-    skipped: Mapping[str, str]  # each other clause, and each part of one that was refused, with the reason
+    """What `check_contract` covered.
+
+        assert "bounds" in check_contract(kernel, (x,)).checked
+
+    Attributes:
+        checked: The clauses that hold.
+        skipped: Each other clause, and each part of one that the function does not support, with the reason.
+    """
+
+    checked: tuple[str, ...]
+    skipped: Mapping[str, str]
 
 
 def check_contract(
@@ -52,8 +61,26 @@ def check_contract(
 
         check_contract(fused_rms_norm, (x, weight), batch_axis=(0, None))
 
-    It stays within its tensors, reads no unwritten memory, leaves its inputs alone, keeps no state between calls,
-    and respects strides. With `deterministic`, repeats and rows must agree bit for bit.
+    It stays within its tensors, reads no unwritten memory, leaves its inputs alone, keeps no state between calls, and
+    respects strides.
+
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        deterministic: Whether repeats and rows must agree bit for bit.
+        batch_axis: The axis along which rows must be independent: an int, or an int or None for each argument.
+        large_offsets: Whether to try rows that lie over 2^31 elements apart.
+        skip: Clauses to leave out, among "bounds", "initialised", "inputs", "repeat", "layouts", "batch" and "offsets".
+        kwargs: Its keyword arguments, which are treated like `args`.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        mutates: The arguments that `f` is meant to write, selected as for `wrt`.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        seed: The seed of the cotangents.
+        err_msg: Text for the first line of a failure.
+
+    Returns:
+        A `ContractResult`.
     """
     __tracebackhide__ = True
     left_out = frozenset([skip] if isinstance(skip, str) else skip)
@@ -72,7 +99,7 @@ def check_contract(
         unasked = {"batch": "no batch_axis was given"} if batch_axis is None else {}
         unasked |= {} if far else {"offsets": "large_offsets is off"}
         unasked |= dict.fromkeys(left_out, "it is in skip")
-        skipped = {**plan.skipped, **skipped, **_inapplicable(case, outcome)}
+        skipped = {**({} if grads is False else plan.skipped), **skipped, **_inapplicable(case, outcome)}
         draws = is_random(plan.program, plan.first) or outcome.drew
         hides_draws = outcome.drew_seed or (draws and not outcome.drew)
         contract = Contract(case, outcome.results, exact, draws, hides_draws, left_out)
@@ -98,16 +125,18 @@ def check_contract(
             contract.require_clean(outcome)
             for _, step in steps:
                 step(contract)
-            if case.seeds and not case.program.autodiff.is_enabled():
+            if case.cotangents and not case.program.autodiff.is_enabled():
                 _check_without_gradients(contract, [step for clause, step in steps if clause in CLAUSES[:2]])
         except Broken as error:
             if error.doubt:
                 raise InconclusiveCheck(f"{title} is inconclusive: {error.headline}. {DOUBTS[error.doubt]}") from None
             headline = f"{title}: {error.clause} is broken in the {error.which} pass: {error.headline}"
             raise AssertionError("\n  ".join([headline, *error.lines])) from None
-        skipped = (
-            counted({what: why for what, why in (skipped | contract.skipped).items() if what not in unasked}) | unasked
+        asked = {what: why for what, why in (skipped | contract.skipped).items() if what not in unasked}
+        counted(
+            {what: why + "; name the clause in skip= to accept that" * (what in CLAUSES) for what, why in asked.items()}
         )
+        skipped = asked | unasked
         return ContractResult(tuple(clause for clause in CLAUSES if clause not in skipped), skipped)
 
 
@@ -118,9 +147,9 @@ def _first_run(plan: Plan, mutates: Selectors, grads: bool | None, seed: int) ->
     written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
     if not plan.first.outputs and not written and not plan.first.integers:
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
-    seeds, why = cotangents_of(plan.first.outputs, seed), "nothing in it has a gradient"
-    if grads is not False and program.checked and seeds and program.autodiff.differentiates:
-        outcome = attempt(run, case := Case(program, seeds, written))
+    cotangents, why = cotangents_of(plan.first.outputs, seed), "nothing in it has a gradient"
+    if grads is not False and program.checked and cotangents and program.autodiff.differentiates:
+        outcome = attempt(run, case := Case(program, cotangents, written))
         if isinstance(outcome, Unsupported):
             if not program.autodiff.lacks_mode(outcome.error):
                 raise outcome.error
@@ -130,7 +159,7 @@ def _first_run(plan: Plan, mutates: Selectors, grads: bool | None, seed: int) ->
     if grads:
         raise ValueError(f"grads=True, but {why}")
     case = Case(program.checking(set()), {}, written)
-    return case, run(case), {} if grads is False else {"the backward pass": why}
+    return case, run(case), {} if grads is False else {"the backward pass": f"{why}; pass grads=False if that is meant"}
 
 
 def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:
@@ -149,7 +178,7 @@ def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:
 def _check_without_gradients(contract: Contract, steps: Sequence[Callable[[Contract], None]]) -> None:
     """The caller has switched gradients off, and the function may then take another path."""
     __tracebackhide__ = True
-    case = replace(contract.case, seeds={})
+    case = replace(contract.case, cotangents={})
     contract = replace(contract, case=case, plain=contract.require_clean(run(case)))
     for step in steps:
         step(contract)

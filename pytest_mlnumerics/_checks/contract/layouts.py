@@ -13,7 +13,7 @@ from ..._execution.leaves import Leaf, differing_bits
 from ..._execution.runs import backward
 from ..._judging import wording
 from ..._judging.backward import broken_form
-from .agreement import Broken, Contract
+from .agreement import Broken, Contract, unsupported_by_f
 from .trials import CLEAN, INCOMING, Case, run
 
 _MIXTURE = ("transposed", "strided", "contiguous", "offset")
@@ -52,8 +52,12 @@ def check_offsets(contract: Contract) -> None:
 
 def check_unused_outputs(contract: Contract) -> None:
     __tracebackhide__ = True
-    program, seeds = contract.case.program, contract.case.seeds
-    if seeds and program.omits_cotangents and (broken := broken_form(program, seeds, backward(program, seeds))):
+    program, cotangents = contract.case.program, contract.case.cotangents
+    if (
+        cotangents
+        and program.omits_cotangents
+        and (broken := broken_form(program, cotangents, backward(program, cotangents)))
+    ):
         raise Broken("layouts", "backward", wording.broken_form(*broken))
 
 
@@ -69,7 +73,7 @@ def _named(tensors: Mapping[str, Leaf], wanted: Mapping[str, str]) -> dict[str, 
 
 
 def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layout]]) -> bool:
-    """All at once, and one by one after a miss or a refusal. Return whether anything was compared."""
+    """All at once, and one by one after a miss or a unsupported. Return whether anything was compared."""
     __tracebackhide__ = True
     if not layouts:
         return False
@@ -84,10 +88,10 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
         outcome, plain = (other, plain) if isinstance(other, Unsupported) else (outcome, other)
     if isinstance(outcome, Unsupported):
         # A caller chooses the layout of an argument, but autograd chooses that of an incoming gradient.
-        if clause == "layouts" and layouts.keys() <= set(map(INCOMING.format, contract.case.seeds)) and not alone:
+        if clause == "layouts" and layouts.keys() <= set(map(INCOMING.format, contract.case.cotangents)) and not alone:
             raise Broken(clause, "backward", f"when {when}, it raises {outcome}")
         if not alone:
-            contract.skipped[f"{clause}: {when}"] = f"it is refused ({outcome})"
+            contract.skipped[f"{clause}: {when}"] = unsupported_by_f(outcome)
         return any([_try(contract, clause, one) for one in alone])  # noqa: C419  (each must be tried)
     try:
         found = contract.require_clean(outcome, clause, f"when {when}")
@@ -98,7 +102,9 @@ def _try(contract: Contract, clause: str, layouts: Mapping[str, tuple[str, Layou
             contract.skipped.setdefault(clause, f"results change when {when}, but so may its random draws. {way_out}")
             return False
         if has_repeats and not outcome.faults and _only_indices_differ(outcome.results, plain.plain):
-            contract.skipped[f"{clause}: {when}"] = "its repeated elements tie, and the function picks others of them"
+            contract.skipped[f"{clause}: {when}"] = (
+                "its repeated elements tie, and the function picks others; that is right"
+            )
             return False
         for one in alone:
             _try(contract, clause, one)

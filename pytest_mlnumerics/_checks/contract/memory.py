@@ -11,7 +11,7 @@ from ..._core.dtypes import Array, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._execution.keys import Key, Results
 from ..._execution.leaves import Leaf, differing_bits
-from .agreement import Broken, Contract
+from .agreement import Broken, Contract, unsupported_by_f
 from .trials import Case, Trial, guarded, run
 
 # NaN in the usual floats, which a maximum or a comparison can swallow; and then a huge number, which they cannot.
@@ -51,13 +51,13 @@ def check_second_call(contract: Contract) -> None:
 
 def check_repeat(contract: Contract) -> None:
     __tracebackhide__ = True
-    if contract.case.seeds:
+    if contract.case.cotangents:
         if isinstance(again := attempt(_second_backward, contract.case), Unsupported):
-            contract.skipped["repeat: a second backward pass"] = f"it is refused ({again})"
+            contract.skipped["repeat: a second backward pass"] = unsupported_by_f(again)
         else:
             contract.require_agreement("repeat", "in a second backward pass", again)
     if isinstance(other := attempt(contract.on, _smaller(contract.case)), Unsupported):
-        contract.skipped["repeat: calls on other values"] = f"they are refused ({other})"
+        contract.skipped["repeat: calls on other values"] = unsupported_by_f(other)
         return
     first, second = _interleaved(contract.case)
     when = "when another forward pass comes before the backward pass"
@@ -73,8 +73,8 @@ def check_after_larger_values(contract: Contract) -> None:
         size = largest_finite(values)  # a probability or a cosine stays one
         return values * (1 / size if 1 / _LARGER < size <= 1 else _LARGER)
 
-    if isinstance(refusal := attempt(run, _with_values(contract.case, larger)), Unsupported):
-        contract.skipped["repeat: a call on larger values"] = f"it is refused ({refusal})"
+    if isinstance(unsupported := attempt(run, _with_values(contract.case, larger)), Unsupported):
+        contract.skipped["repeat: a call on larger values"] = unsupported_by_f(unsupported)
     contract.require_agreement("repeat", "after a call on larger values", run(contract.case).results)
 
 

@@ -25,7 +25,7 @@ class Case:
     """A program with a cotangent for each output. Without any, there is no backward pass."""
 
     program: Program
-    seeds: Mapping[str, Leaf]
+    cotangents: Mapping[str, Leaf]
     mutates: frozenset[str]
 
     @property
@@ -34,7 +34,7 @@ class Case:
         passed = {place.key for place in self.program.places}
         leaves = zip(self.program.keys, self.program.leaves, strict=True)
         return {x.name: x for key, x in leaves if key in passed} | {
-            INCOMING.format(n): u for n, u in self.seeds.items()
+            INCOMING.format(n): u for n, u in self.cotangents.items()
         }
 
     def changed(self, changes: Mapping[str, Mapping[str, Any]]) -> Case:
@@ -51,8 +51,8 @@ class Case:
         inputs, constants = (
             tuple(new(x.name, x) for x in part) for part in (self.program.inputs, self.program.constants)
         )
-        seeds = {name: new(INCOMING.format(name), u) for name, u in self.seeds.items()}
-        return replace(self, program=replace(self.program, inputs=inputs, constants=constants), seeds=seeds)
+        cotangents = {name: new(INCOMING.format(name), u) for name, u in self.cotangents.items()}
+        return replace(self, program=replace(self.program, inputs=inputs, constants=constants), cotangents=cotangents)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Trial:
         program = replace(case.program, region=self._adopting, select=self._noting)
         for state in program.randomness:
             state.rewind()
-        if case.seeds:
+        if case.cotangents:
             self._forward = Forward(program, None, None, twice=twice)
             self.outcome.results |= keyed(Kind.OUTPUT, self._forward.outputs)
         else:
@@ -90,19 +90,21 @@ class Trial:
         """Nothing, if an output's shape does not fit its cotangent. That shows in the outputs."""
         __tracebackhide__ = True
         case, program = self._case, self._case.program
-        if not case.seeds or any(
-            y.values.shape != case.seeds[n].values.shape for n, y in self._forward.outputs.items()
+        if not case.cotangents or any(
+            y.values.shape != case.cotangents[n].values.shape for n, y in self._forward.outputs.items()
         ):
             return {}
-        seeds = dict(zip(map(INCOMING.format, self._forward.outputs), self._forward.seeds(case.seeds), strict=True))
-        for name, array in seeds.items():
+        cotangents = dict(
+            zip(map(INCOMING.format, self._forward.outputs), self._forward.incoming(case.cotangents), strict=True)
+        )
+        for name, array in cotangents.items():
             self._guard.adopt(array, name)
-        with self._forward.naming(case.seeds):
-            gradients = self._forward.pull(list(seeds.values()))
+        with self._forward.naming(case.cotangents):
+            gradients = self._forward.vjp(list(cotangents.values()))
             keys = (Key(Kind.GRADIENT, program.inputs[index].name) for index in program.checked)
             self.gradients = {key: g for key, g in zip(keys, gradients, strict=True) if g is not None}
             found = keyed(Kind.GRADIENT, self._forward.read(gradients).gradients)
-        self._look("backward", self.gradients, seeds)
+        self._look("backward", self.gradients, cotangents)
         self.outcome.results |= found
         self.outcome.has_gradients = bool(self.gradients)
         return found
@@ -116,18 +118,18 @@ class Trial:
     def _noting(self, tree: Any) -> Any:
         program = self._case.program
         tree = call_user(program.select, tree) if program.select else tree
-        if program.arrays.has_layouts or not self._case.seeds:  # JAX's are traced, and have no values
+        if program.arrays.has_layouts or not self._case.cotangents:  # JAX's are traced, and have no values
             self.returned = {Key(Kind.OUTPUT, name): y for name, y in program.named(tree).items()}
         return tree
 
-    def _look(self, which: str, produced: Mapping[Key, Any], seeds: Mapping[str, Any]) -> None:
+    def _look(self, which: str, produced: Mapping[Key, Any], cotangents: Mapping[str, Any]) -> None:
         outcome, case = self.outcome, self._case
         outcome.faults += [("bounds", which, fault) for fault in self._guard.faults()]
         outcome.unseen += [
             f"{name} was allocated out of its sight" for name, x in produced.items() if not self._guard.saw(x)
         ]
         before = {leaf.name: leaf for leaf in case.program.leaves} | case.tensors
-        for name, array in {**self._given, **seeds}.items() if case.program.arrays.has_layouts else ():
+        for name, array in {**self._given, **cotangents}.items() if case.program.arrays.has_layouts else ():
             is_kept = name in before and name not in case.mutates and before[name].role != "buffer"
             if is_kept and (change := differing_bits(Leaf.of(name, array), before[name])):
                 outcome.faults.append(("inputs", which, change))
@@ -136,7 +138,7 @@ class Trial:
 @contextlib.contextmanager
 def guarded(case: Case, fills: Fills | None = CLEAN) -> Iterator[Guard]:
     guard = _backends.guard(case.program.framework)(fills)
-    with case.program.running(differentiated=bool(case.seeds)), guard.watching():
+    with case.program.running(differentiated=bool(case.cotangents)), guard.watching():
         yield guard
 
 

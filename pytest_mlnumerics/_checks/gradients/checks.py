@@ -64,13 +64,34 @@ def check_grads(
     outputs: Callable[[Any], Any] | None = None,
     err_msg: str = "",
 ) -> GradResult:
-    """Check the derivatives of a torch or JAX function against finite differences.
+    """Check the derivatives of a torch or JAX function against finite differences, in any dtype.
 
         check_grads(Swish.apply, (torch.randn(64, 64, dtype=torch.bfloat16),), order=2)
 
-    It covers every floating leaf of `args` and every trainable parameter, up to `order` (default 1), in each
-    of `modes` (default: "rev", and "fwd" if `f` supports it). It raises `AssertionError` for a wrong
-    derivative, and `InconclusiveCheck` if it cannot tell. A `gradcheck` marker's options replace the defaults.
+    It covers every floating leaf of `args` and every trainable parameter. A `gradcheck` marker's options replace the
+    defaults.
+
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        order: The highest order of derivative. By default 1.
+        modes: Any of "rev" and "fwd". By default reverse mode, and forward mode if `f` supports it.
+        atol: An absolute allowance for one element of a derivative, or a `{dtype: number}` mapping. None is needed.
+        rtol: A relative one, likewise.
+        eps: A fixed step for the finite differences. By default it is chosen.
+        seed: The seed of the directions and cotangents.
+        precision: The dtype that `f` may round to inside, or "tf32".
+        kwargs: Its keyword arguments, which are treated like `args`.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        err_msg: Text for the first line of a failure.
+
+    Returns:
+        A `GradResult`.
+
+    Raises:
+        AssertionError: If a derivative is wrong.
+        InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
     order, modes, settings = _options(
@@ -82,7 +103,7 @@ def check_grads(
         plan = _differentiable_plan(request)
         result = _run("check_grads", title, plan, GradientCheck(settings, order, modes))
         if plan.program.has_aliases:  # gradients that are swapped between two arguments add up to the right one
-            title += ", with equal arguments passed apart"
+            title += ", with aliased arguments as separate arrays"
             apart = _run("check_grads", title, plan.unaliased(), GradientCheck(settings, order, modes))
             resolution = max(result.resolution, apart.resolution)
             result = replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
@@ -101,7 +122,28 @@ def check_jvp(
     seed: int = _DEFAULT,
     precision: Any = _DEFAULT,
 ) -> GradResult:
-    """Check a hand-written forward rule, `f_jvp(primals, tangents) -> (output, tangent)`."""
+    """Check a hand-written forward rule against finite differences.
+
+        check_jvp(np.sin, lambda xs, ts: (np.sin(xs[0]), np.cos(xs[0]) * ts[0]), (x,))
+
+    Args:
+        f: The function or module under test.
+        f_jvp: The rule, as `f_jvp(primals, tangents) -> (output, tangent)`.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        atol: An absolute allowance for one element of a derivative, or a `{dtype: number}` mapping. None is needed.
+        rtol: A relative one, likewise.
+        eps: A fixed step for the finite differences. By default it is chosen.
+        err_msg: Text for the first line of a failure.
+        seed: The seed of the directions and cotangents.
+        precision: The dtype that `f` may round to inside, or "tf32".
+
+    Returns:
+        A `GradResult`.
+
+    Raises:
+        AssertionError: If a derivative is wrong.
+        InconclusiveCheck: If finite differences cannot tell.
+    """
     __tracebackhide__ = True
     settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
     return _check_rule("fwd", f, f_jvp, args, settings, err_msg)
@@ -119,7 +161,28 @@ def check_vjp(
     seed: int = _DEFAULT,
     precision: Any = _DEFAULT,
 ) -> GradResult:
-    """Check a hand-written reverse rule, `f_vjp(*primals) -> (output, pullback)`."""
+    """Check a hand-written reverse rule against finite differences.
+
+        check_vjp(np.sin, lambda x: (np.sin(x), lambda g: (np.cos(x) * g,)), (x,))
+
+    Args:
+        f: The function or module under test.
+        f_vjp: The rule, as `f_vjp(*primals) -> (output, pullback)`.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        atol: An absolute allowance for one element of a derivative, or a `{dtype: number}` mapping. None is needed.
+        rtol: A relative one, likewise.
+        eps: A fixed step for the finite differences. By default it is chosen.
+        err_msg: Text for the first line of a failure.
+        seed: The seed of the directions and cotangents.
+        precision: The dtype that `f` may round to inside, or "tf32".
+
+    Returns:
+        A `GradResult`.
+
+    Raises:
+        AssertionError: If a derivative is wrong.
+        InconclusiveCheck: If finite differences cannot tell.
+    """
     __tracebackhide__ = True
     settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
     return _check_rule("rev", f, f_vjp, args, settings, err_msg)
@@ -159,8 +222,8 @@ def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err
         __tracebackhide__ = True
         plan = make_plan(request, way)
         plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
-        seeds = cotangents_of(plan.first.outputs, 0) if mode == "rev" else {}
-        return plan, {name: y.values for name, y in differentiate(plan.program, mode, seeds).outputs.items()}
+        vectors = cotangents_of(plan.first.outputs, 0) if mode == "rev" else {}
+        return plan, {name: y.values for name, y in differentiate(plan.program, mode, vectors).outputs.items()}
 
     with checking(title):
         scope.current.gradient_checks += 1

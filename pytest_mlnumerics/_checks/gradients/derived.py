@@ -26,24 +26,24 @@ class Derivative(Program):
 
     @classmethod
     def of(cls, inner: Program, outputs: Sequence[Leaf], mode: str, rng: np.random.Generator) -> Derivative:
-        seeded = outputs if mode == "rev" else [inner.inputs[index] for index in inner.checked]
+        with_vectors = outputs if mode == "rev" else [inner.inputs[index] for index in inner.checked]
 
         def seed(leaf: Leaf) -> Leaf:
             values = leaf.dtype.store(np.where(np.isfinite(leaf.values), random_factors(rng, leaf.values), 0))
             name = f"the incoming {'gradient' if mode == 'rev' else 'tangent'} for {leaf.name}"
-            role = "number" if leaf.role == "number" else "seed"
+            role = "number" if leaf.role == "number" else "vector"
             # A backward pass must be differentiable in its incoming gradient too.
             return replace(leaf, name=name, values=values, layout=None, role=role, checked=mode == "rev", original=None)
 
-        return cls(**inner.parts(inputs=(*inner.inputs, *map(seed, seeded))), inner=inner, mode=mode)
+        return cls(**inner.parts(inputs=(*inner.inputs, *map(seed, with_vectors))), inner=inner, mode=mode)
 
     def outputs(self, arrays: Sequence[Any]) -> dict[str, Any]:
         inner, split, end = self.inner, len(self.inner.inputs), len(self.inputs)
-        own, seeds = [*arrays[:split], *arrays[end:]], arrays[split:end]
+        own, vectors = [*arrays[:split], *arrays[end:]], arrays[split:end]
         if self.mode == "fwd":
-            outputs, tangents = inner.jvp(own, seeds)
+            outputs, tangents = inner.jvp(own, vectors)
             return {f"the tangent for {name}": t for name, t in zip(outputs, tangents, strict=True)}
-        gradients = zip(inner.checked, inner.vjp(own)[1](seeds), strict=True)
+        gradients = zip(inner.checked, inner.vjp(own)[1](vectors), strict=True)
         return {
             f"the gradient for {inner.inputs[i].name}": self.autodiff.zeros_like(own[i]) if g is None else g
             for i, g in gradients

@@ -11,7 +11,7 @@ import numpy as np
 from ..._core.dtypes import FLOAT64, Array
 from ..._execution.cotangents import random_factors
 from ..._numerics.budget import GROSS
-from ..._numerics.differences import QUICK_LADDER, Slopes, direction, typical_size
+from ..._numerics.differences import QUICK_STEPS, Slopes, direction, typical_size
 from . import search
 from .failures import CannotTell, WrongDerivative
 from .point import Point, element_name, flat, unflat
@@ -51,7 +51,7 @@ class Reading:
 
     @property
     def is_sharp(self) -> bool:
-        """Whether nearly every output is known so well that a full ladder would add nothing."""
+        """Whether nearly every output is known so well that a full step sequence would add nothing."""
         size = np.abs(self.slopes.value)
         blurred = self.slopes.error + self.slopes.gap >= _SHARP * (size + size.mean())
         return bool(blurred.mean() <= 1e-3)
@@ -145,10 +145,10 @@ class _Examination:
         if not all(np.isfinite(reading.slopes.error).all() for reading in self.readings):
             return False
         reading = self.readings[1]
-        if point.rounding.is_dust.all():
+        if point.rounding.is_residue.all():
             return True  # the outputs are all rounding, which a huge step would only magnify
         rough = any((np.abs(r.slopes.value) > 2 * r.slopes.error).any() for r in self.readings)
-        if (rough and self.dtype is not FLOAT64) or not all(r.is_rounding(self._question(r)) for r in self.rules):
+        if (rough and self.dtype is not FLOAT64) or not all(r.is_rounding(self._vector(r)) for r in self.rules):
             return False
         # A slope of the outputs' own size must have been visible.
         if norm(reading.slopes.error) > norm(point.rounding.terms) / 8 > 0:
@@ -165,9 +165,9 @@ class _Examination:
         if self.dtype is not FLOAT64 or self.point.rounding.eps.max() >= NOT_FLOAT64:
             return False
         moves = any(reading.slopes.value.any() or not reading.is_smooth for reading in self.readings)
-        return not moves and not any(rule.answer(self._question(rule)).any() for rule in self.rules)
+        return not moves and not any(rule.product(self._vector(rule)).any() for rule in self.rules)
 
-    def _question(self, rule: Rule) -> Array:
+    def _vector(self, rule: Rule) -> Array:
         return self.signs if rule.mode == "rev" else self.readings[1].along
 
     def _direction(self, signs: Array, *, relative: bool) -> Array:
@@ -182,30 +182,30 @@ class _Examination:
         # Errors add up along the gradient's own signs. Tied elements also move together, and stay tied.
         reverse = next((rule for rule in self.rules if rule.mode == "rev"), None)
         signs = (
-            np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.answer(self.signs) < 0, -2.0, 2.0)
+            np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.product(self.signs) < 0, -2.0, 2.0)
         )
         yield "the signs of the gradient", self._direction(signs, relative=False)
 
     def _require_finite(self, rule: Rule) -> None:
         along = self._direction(np.full_like(self.values, 2.0), relative=False)
-        broken = ~np.isfinite(rule.answer(self.signs if rule.mode == "rev" else along))
+        broken = ~np.isfinite(rule.product(self.signs if rule.mode == "rev" else along))
         if not broken.any():
             return
         if rule.mode == "rev":
             position = int(broken.argmax())
-            claimed = rule.answer(self.signs)[position]
+            claimed = rule.product(self.signs)[position]
         else:
-            claimed = rule.answer(along)[broken][0]
+            claimed = rule.product(along)[broken][0]
             elements = np.arange(along.size)
             while elements.size > 1:
                 first, second = np.array_split(elements, 2)
                 part = np.where(np.isin(np.arange(along.size), first), along, 0)
-                elements = second if np.isfinite(rule.answer(part)).all() else first
+                elements = second if np.isfinite(rule.product(part)).all() else first
             position = int(elements[0])
         where = f"{element_name(rule.leaf, position)} = {self.values[position]:.9g}"
         masked = np.isinf(self.point.base)
         # An infinite output has a weight of zero, which times an infinite slope is NaN.
-        if rule.mode == "rev" and masked.any() and math.isinf(rule.answer(self.signs + masked)[position]):
+        if rule.mode == "rev" and masked.any() and math.isinf(rule.product(self.signs + masked)[position]):
             claimed = math.inf
         else:
             search.confirm(rule, position, self.signs)
@@ -220,7 +220,7 @@ class _Examination:
     def _read(self, name: str, along: Array) -> None:
         point = self.point
         if self.dtype is FLOAT64 and self.settings.eps is None:
-            reading = Reading(name, along, point.slopes({self.index: along}, QUICK_LADDER))
+            reading = Reading(name, along, point.slopes({self.index: along}, QUICK_STEPS))
             # Forward mode picks the worst of all outputs, which among many is past its estimated error by luck.
             luck = {"rev": 0.0, "fwd": _LUCK * typical_size(reading.slopes.value)}
             misses = (t.miss > luck[c.mode] for c in self.rules for _, t in self._suspicious(c, reading))
@@ -250,7 +250,7 @@ class _Examination:
         slopes = reading.slopes
         smooth, size = slopes.gap == 0, np.abs(slopes.value)
         if rule.mode == "fwd":
-            excess = np.abs(rule.answer(reading.along) - slopes.value) - slopes.gap - slopes.error
+            excess = np.abs(rule.product(reading.along) - slopes.value) - slopes.gap - slopes.error
             yield one_hot(excess.size, int(np.nan_to_num(excess, nan=-math.inf).argmax())), False
         else:
             yield self.signs * search.evened(self.point, slopes.error) * smooth, False
@@ -296,7 +296,7 @@ class _Examination:
             search.confirm(rule, lost, self.signs)
         if max(self.values.size, self.signs.size) > search.SCREEN_LIMIT or not reading.slopes.step.any():
             return
-        largest = int(np.abs(rule.answer(self.signs)).argmax())
+        largest = int(np.abs(rule.product(self.signs)).argmax())
         for position, weights in [
             *search.screen(rule, reading.along, reading.slopes, self.signs),
             (largest, self.signs),

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
 from ..._execution.cotangents import random_factors
-from ..._numerics.differences import direction, rungs, typical_size
+from ..._numerics.differences import direction, stencils, typical_size
 from .failures import CannotTell, WrongDerivative
 from .formula import check_formula
 from .point import Point, flat
@@ -78,7 +78,7 @@ class _Groups:
         is_cheap = len(sizes) <= _FEW and max(*sizes, base.size) <= SCREEN_LIMIT
         self._bluntest = 10 * _SHARP if is_cheap else _BLUNT
         self._size = norm(self._weights * finite_size(base))
-        self._gradients = point.pull(self._weights) if "rev" in modes else {}
+        self._gradients = point.vjp(self._weights) if "rev" in modes else {}
         self._strengths = {i: self._strength(i, self._direction(i, relative=True)) for i in point.program.checked}
 
     def strength(self, index: int) -> float:
@@ -112,21 +112,23 @@ class _Groups:
     def _at_step(self, group: list[int], step: float) -> dict[int, float] | None:
         """None if this step is too noisy to tell."""
         strongest = max(filter(math.isfinite, self._strengths.values()))
-        live = sorted(self.strength(i) for i in group if self.strength(i) > _FAINT * strongest)
-        target = live[len(live) // 2] if live else max(map(self.strength, group))
+        nonzero = sorted(self.strength(i) for i in group if self.strength(i) > _FAINT * strongest)
+        target = nonzero[len(nonzero) // 2] if nonzero else max(map(self.strength, group))
         # An equal share for each input, by powers of two, which keep the steps exact.
         boosts = {i: target / self.strength(i) if self.strength(i) else math.inf for i in group}
         boosts = {i: 2.0 ** round(math.log2(min(max(k, FLOAT32.eps), _LONGEST / step))) for i, k in boosts.items()}
         shares = {index: boosts[index] * self.strength(index) for index in group}
         worst = 0.0
         for number, along in enumerate(self._directions(boosts)):
-            rung = next(rungs(functools.partial(self._moved, along), np.zeros(self._starts.size), [step]))
-            tolerance = _SIGMAS * (norm(rung.disagreement) + norm(rung.bend) + FLOAT64.eps * self._size / step)
+            stencil = next(stencils(functools.partial(self._moved, along), np.zeros(self._starts.size), [step]))
+            tolerance = _SIGMAS * (norm(stencil.disagreement) + norm(stencil.bend) + FLOAT64.eps * self._size / step)
             if not tolerance <= self._bluntest * max(*shares.values(), _FAINT * strongest * _LONGEST / step):
                 return None
             # A constant in a formula need be no more exact than float32, unless the caller works in float64.
             constants = 2 * min(self._point.coarsest.eps, FLOAT32.eps)
-            miss = max(miss - constants * size for miss, size in self._misses(along, rung.slope, is_first=not number))
+            miss = max(
+                miss - constants * size for miss, size in self._misses(along, stencil.slope, is_first=not number)
+            )
             if not miss <= tolerance:
                 return {} if tolerance <= _SHARP * target or miss > 16 * tolerance else None
             worst = max(worst, tolerance)
@@ -162,7 +164,7 @@ class _Groups:
     def _strength(self, index: int, along: Array) -> float:
         if self._gradients:
             return norm(self._gradients[index] * along)
-        return norm(self._weights * self._point.push({index: along}))
+        return norm(self._weights * self._point.jvp({index: along}))
 
     def _sums(self, outputs: Array) -> Array:
         outputs *= self._weights
@@ -180,10 +182,10 @@ class _Groups:
             terms = [self._gradients[index] * vector for index, vector in along.items()]
             claimed = sum(float(term.sum()) for term in terms)
             yield abs(claimed - numeric.sum()), math.hypot(*map(norm, terms)) + abs(claimed)
-        # Forward mode answers for each stretch, so where there are many, one direction leaves luck no room.
+        # Forward mode gives a slope for each stretch, so where there are many, one direction leaves luck no room.
         if "fwd" in self._modes and (is_first or self._starts.size < _FEW or not self._gradients):
             # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
             scale = 2.0 ** math.frexp(max(float(np.abs(vector).max()) for vector in along.values()))[1]
-            slopes = self._point.push({index: vector / scale for index, vector in along.items()}) * scale
+            slopes = self._point.jvp({index: vector / scale for index, vector in along.items()}) * scale
             size = norm(slopes * self._weights)
             yield norm(self._sums(slopes) - numeric) if math.isfinite(size) else math.inf, size

@@ -31,14 +31,26 @@ _Exercises = dict[str, Exercise]  # for each mode that is supported
 
 @dataclass(frozen=True)
 class GradResult:
-    """What a gradient check covered."""
+    """What a gradient check covered, and how sharply.
+
+        assert check_grads(torch.tanh, x).resolution < 1e-3
+
+    Attributes:
+        arguments: The names of the arguments and parameters whose gradients were checked.
+        order: The highest order.
+        modes: "fwd", "rev", and chains such as "fwd of rev".
+        dtype: The dtype in which the finite differences were taken.
+        resolution: The smallest relative error of a whole derivative that the check could have seen.
+        skipped: What was left out, each with its reason.
+        checked: The gradients, named as the other checks name them.
+    """
 
     arguments: tuple[str, ...]
     order: int
-    modes: tuple[str, ...]  # "fwd", "rev", and chains such as "fwd of rev"
-    dtype: str  # in which the finite differences were taken
-    resolution: float  # the smallest relative error of a whole derivative that the check could have seen
-    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)  # what was left out, and why
+    modes: tuple[str, ...]
+    dtype: str
+    resolution: float
+    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def checked(self) -> tuple[str, ...]:
@@ -115,7 +127,9 @@ class GradientCheck:
                 hint += ["For NumPy code and its hand-written gradient, use check_vjp."] * point.program.takes_numpy
                 headline = f"the function does not support {MODES[mode]} mode ({mode!r})"
                 raise WrongDerivative(mode, headline, (described(cause), *hint)) from cause
-            self.skipped[" of ".join((f"{MODES[mode]} mode", *self.chain))] = described(cause)
+            self.skipped[" of ".join((f"{MODES[mode]} mode", *self.chain))] = (
+                f"{described(cause)}; name the others in modes="
+            )
         return {mode: exercises[mode] for mode in modes if mode in exercises}
 
     def _next(
@@ -157,7 +171,7 @@ class GradientCheck:
         if isinstance(found, Exception):
             raise found
         if "rev" in exercises:
-            cotangents, plain = exercises["rev"].seeds[0], exercises["rev"].first
+            cotangents, plain = exercises["rev"].vectors[0], exercises["rev"].first
             repeats = not self.chain and own.program.omits_cotangents  # an array that cannot be written stays as it is
             if broken := broken_form(own.program, cotangents, plain, repeats=repeats):
                 headline, *lines = wording.broken_form(*broken).split("\n")
@@ -186,7 +200,7 @@ class GradientCheck:
                 is_explained = isinstance(failure, WrongDerivative) and failure.explained_by
                 if not wide or is_explained or not outputs_differ(own, wide, grossly=resolution is None):
                     raise
-                why = f"the function itself differs in {wide.precision}, as with a default eps or random draws"
+                why = f"the function itself differs in {wide.precision}, as with a default eps or dropout; fix those"
                 self.skipped["differences in float64"], wide = why, None
                 resolution = check_formulas(own, modes, self.settings)
         except (WrongDerivative, CannotTell) as failure:
@@ -205,6 +219,6 @@ class GradientCheck:
         for precision in wider_precisions(own.program):
             if (found := attempt(widened, precision)) and not isinstance(found, Unsupported):
                 return found
-            why = f"the function refuses that dtype ({found or 'its outputs have other shapes'})"
+            why = f"f does not support it ({found or 'its outputs have other shapes'}); check_reference is sharper then"
             self.skipped.setdefault("differences in float64", why)
         return None, {}

@@ -69,7 +69,7 @@ class Point:
 
     def run(self) -> Run:
         """For samples of its outputs."""
-        return Run(self.program, self.precision, {y.name: replace(y, role="seed") for y in self.outputs})
+        return Run(self.program, self.precision, {y.name: replace(y, role="vector") for y in self.outputs})
 
     @functools.cached_property
     def values(self) -> list[Array]:
@@ -136,12 +136,12 @@ class Point:
     def by_output(self, vector: Array) -> dict[str, Array]:
         return {y.name: unflat(vector[span], y.values) for y, span in zip(self.outputs, self.spans, strict=True)}
 
-    def pull(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
+    def vjp(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
         """The rule's gradient of `weights @ outputs`, by input."""
-        gradients = backward(self.program, self.seeds(weights), self.precision, values or self._given).gradients
+        gradients = backward(self.program, self.vectors(weights), self.precision, values or self._given).gradients
         return {index: flat(gradients[self.program.inputs[index].name].values) for index in self.program.checked}
 
-    def push(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
+    def jvp(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
         """The rule's slope of every output along a direction."""
         inputs = self.program.inputs
         tangents = {
@@ -159,10 +159,10 @@ class Point:
         in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
         return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
 
-    def seeds(self, vector: Array) -> dict[str, Leaf]:
+    def vectors(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""
         values = self.by_output(vector)
-        return {y.name: replace(y, values=y.dtype.store(values[y.name]), role="seed") for y in self.outputs}
+        return {y.name: replace(y, values=y.dtype.store(values[y.name]), role="vector") for y in self.outputs}
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -116,7 +116,7 @@ def check_primal(own: Point, first: Call, mode: str, run: Derivatives) -> None:
 class Exercise(NamedTuple):
     """The cotangents or tangents under which a mode's precision is judged, and its run with the first of them."""
 
-    seeds: list[dict[str, Leaf]]
+    vectors: list[dict[str, Leaf]]
     first: Derivatives
 
     @classmethod
@@ -125,19 +125,19 @@ class Exercise(NamedTuple):
         if mode == "rev":
             mixed = cotangents_of({y.name: y for y in point.outputs}, rng)
             # Weights of one sign show an accumulator that stalls.
-            seeds = [mixed, {name: replace(u, values=u.dtype.store(np.abs(u.values))) for name, u in mixed.items()}]
+            vectors = [mixed, {name: replace(u, values=u.dtype.store(np.abs(u.values))) for name, u in mixed.items()}]
         else:
             tangents = cotangents_of({x.name: x for x in point.program.inputs if x.checked}, rng)
             is_widened = point.coarsest is not FLOAT64  # or else there is no precision to judge
-            seeds = (
+            vectors = (
                 [{name: v} for name, v in tangents.items()] if is_widened and len(tangents) <= _APART else [tangents]
             )
-        return cls(seeds, differentiate(point.program, mode, seeds[0]))
+        return cls(vectors, differentiate(point.program, mode, vectors[0]))
 
     def at(self, wide: Point, mode: str) -> Exercise:
         """The same in another precision, of which only the derivatives are wanted."""
         return Exercise(
-            self.seeds, replace(differentiate(wide.program, mode, self.seeds[0], wide.precision), outputs={})
+            self.vectors, replace(differentiate(wide.program, mode, self.vectors[0], wide.precision), outputs={})
         )
 
 
@@ -148,16 +148,16 @@ def check_precision(
     __tracebackhide__ = True
     used, doubt = 0.0, None
     kind, standard = Kind.GRADIENT if mode == "rev" else Kind.TANGENT, standard_of(own, settings)
-    for number, seeds in enumerate(exercises[0].seeds):
-        runs = (differentiate(own.program, mode, seeds, precision) for precision in (None, wide.precision))
+    for number, vectors in enumerate(exercises[0].vectors):
+        runs = (differentiate(own.program, mode, vectors, precision) for precision in (None, wide.precision))
         ours, truth = (keyed(kind, run.gradients) for run in (runs if number else (x.first for x in exercises)))
         ours, expected = (
             within_range(ours, truth),
-            Expectation(Run(own.program, wide.precision).seeded(mode, seeds), truth),
+            Expectation(Run(own.program, wide.precision).with_vectors(mode, vectors), truth),
         )
         findings = judge(ours, expected, standard)
         for key, found in wrong(findings).items():
-            of = key.name if mode == "rev" else ", ".join(list(seeds)[:_APART]) + ", ..." * (len(seeds) > _APART)
+            of = key.name if mode == "rev" else ", ".join(list(vectors)[:_APART]) + ", ..." * (len(vectors) > _APART)
             where, value, true, allowed = worst_element(key, found)
             lines = (
                 where,
@@ -173,7 +173,7 @@ def check_precision(
                 mode, headline, lines, explained_by=explaining_precision(ours, findings, expected, standard)
             )
         for key, found in not_passed(findings).items():
-            doubt = f"the {key} is ill-conditioned ({wording.remarks(found)[0]})"
+            doubt = f"the {key} is ill-conditioned ({wording.remarks(found)[0]}); use arguments at which less cancels"
         used = max([used, *(found.used for found in findings.values())])
     return used, doubt
 

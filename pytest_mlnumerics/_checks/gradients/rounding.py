@@ -13,7 +13,7 @@ from ..._numerics.noise import noise as noise_of
 
 _Evaluate = Callable[[Sequence[Array]], Array]
 NOT_FLOAT64 = FLOAT32.eps / 64  # noise above this is not float64's
-_DUST_SPREAD = 2.0**8  # between what cancelling terms leave at one point, and the most that they leave
+_RESIDUE_SPREAD = 2.0**8  # between what cancelling terms leave at one point, and the most that they leave
 _Outputs = Sequence[tuple[DType, slice]]
 
 
@@ -49,8 +49,8 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
         largest = largest_finite(nearby[span])
         if largest < min(math.sqrt(FLOAT64.eps) * max(*sizes, largest_finite(base)), 16 * noise[span].max(initial=0)):
             # Nothing but the rounding of terms that cancel. Over a few ULPs that can look like a clean line.
-            found.floor[span] += _DUST_SPREAD * largest
-            found.is_dust[span] = True
+            found.floor[span] += _RESIDUE_SPREAD * largest
+            found.is_residue[span] = True
         found.eps[span], found.shared[span] = eps, eps * typical / 2
     return found
 
@@ -68,7 +68,7 @@ def _level(noise: Array, outputs: Array) -> float:
         return 0.0
     relative = np.nan_to_num(4 * noise / (np.abs(outputs) + typical))[:: max(1, noise.size // 1021)]
     level = float(np.sort(relative)[-1 - relative.size // 50])
-    # Anything far rougher than float32 is the function's own shape, which the ladder deals with.
+    # Anything far rougher than float32 is the function's own shape, which the step sequence deals with.
     return min(level, 100 * FLOAT32.eps) if level < 1e-3 else 0.0
 
 

@@ -51,7 +51,7 @@ class Trial(NamedTuple):
 class Rule:
     """One mode's derivative with respect to one input.
 
-    Reverse mode answers for a cotangent, over the input; forward mode for a direction, over the outputs.
+    Its product with a vector is a VJP over the input in reverse mode, and a JVP over the outputs in forward mode.
     """
 
     def __init__(self, point: Point, index: int, mode: str, settings: Settings) -> None:
@@ -59,14 +59,14 @@ class Rule:
         self.leaf = point.program.inputs[index]
         self._last: tuple[Array, Array] | None = None
 
-    def answer(self, question: Array) -> Array:
-        if self._last is None or self._last[0] is not question:
-            self._last = question, self._ask(question)
+    def product(self, vector: Array) -> Array:
+        if self._last is None or self._last[0] is not vector:
+            self._last = vector, self._multiply(vector)
         return self._last[1]
 
     def along(self, weights: Array, direction: Array) -> float:
-        question, other = self._sides(weights, direction)
-        return dot(other, self.answer(question))
+        vector, other = self._sides(weights, direction)
+        return dot(other, self.product(vector))
 
     def trial(self, weights: Array, direction: Array, slopes: Slopes) -> Trial:
         used = weights != 0
@@ -79,58 +79,58 @@ class Rule:
 
     def is_suspicious(self, weights: Array, direction: Array, trial: Trial) -> bool:
         """Whether the miss is more than rounding on both sides is likely to cause."""
-        question, other = self._sides(weights, direction)
-        return trial.miss > trial.likely and trial.miss > trial.likely + 2 * self._rounding(question) * norm(other)
+        vector, other = self._sides(weights, direction)
+        return trial.miss > trial.likely and trial.miss > trial.likely + 2 * self._rounding(vector) * norm(other)
 
     def is_refuted(self, weights: Array, direction: Array, trial: Trial) -> bool:
         """Whether the miss is more than rounding, a formula's constants and the caller's tolerance can cause."""
         if not trial.miss > trial.likely:
             return False
-        question, other = self._sides(weights, direction)
-        answer = finite_size(self.answer(question))
+        vector, other = self._sides(weights, direction)
+        product = finite_size(self.product(vector))
         # A constant in a formula need be no more exact than float32, unless the caller works in float64.
         share = 2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)
         atol, rtol = self.settings.explicit(self.leaf.dtype)
         # A constant's error is the same in every element, and rounding is not.
-        steady = (atol or 0) * np.abs(question).max() + (share + (rtol or 0)) * answer
-        scatter = self._rounding(question) + share * (answer.max() - answer)
+        steady = (atol or 0) * np.abs(vector).max() + (share + (rtol or 0)) * product
+        scatter = self._rounding(vector) + share * (product.max() - product)
         allowed = trial.likely + dot(np.abs(other), steady) + norm(other * scatter)
         if not trial.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
-        terms, dtype = self._terms(question), self._inside
+        terms, dtype = self._terms(vector), self._inside
         left = np.maximum(
-            rounding_share(dtype) * np.maximum(terms - answer, 0), saturated_rounding(dtype, answer, terms)
+            rounding_share(dtype) * np.maximum(terms - product, 0), saturated_rounding(dtype, product, terms)
         )
         if not trial.miss > allowed + norm(other * left):
             return False
-        return abs(trial.numeric) > trial.likely or not self._is_dust(question, other)
+        return abs(trial.numeric) > trial.likely or not self._is_residue(vector, other)
 
-    def is_rounding(self, question: Array) -> bool:
-        """Whether the answer is zero but for rounding, or the small rest of terms that cancel."""
-        answer = self.answer(question)
-        if (size := float(np.abs(answer).max())) <= 8 * self.noise(question):
+    def is_rounding(self, vector: Array) -> bool:
+        """Whether the product is zero but for rounding, or the small rest of terms that cancel."""
+        product = self.product(vector)
+        if (size := float(np.abs(product).max())) <= 8 * self.noise(vector):
             return True
-        return size <= CANCELLED * self._terms(question).max() or self._is_dust(question, np.sign(answer))
+        return size <= CANCELLED * self._terms(vector).max() or self._is_residue(vector, np.sign(product))
 
-    def _terms(self, question: Array) -> Array:
-        """How large each element of the answer is where nothing saturates."""
-        terms = np.zeros_like(self.answer(question))
+    def _terms(self, vector: Array) -> Array:
+        """How large each element of the product is where nothing saturates."""
+        terms = np.zeros_like(self.product(vector))
         for weight, values in nearby.shrunk(self.point.values, np.random.default_rng(0)):
-            if not isinstance(answer := attempt(self._ask, question, values), Unsupported):  # or outside its domain
-                terms = np.maximum(terms, weight * finite_size(answer))
+            if not isinstance(product := attempt(self._multiply, vector, values), Unsupported):  # or outside its domain
+                terms = np.maximum(terms, weight * finite_size(product))
         return terms
 
-    def _is_dust(self, question: Array, other: Array) -> bool:
-        """Whether a small answer is the rounding of terms that cancel identically, which any change reshuffles."""
-        point, claimed = self.point, dot(other, self.answer(question))
+    def _is_residue(self, vector: Array, other: Array) -> bool:
+        """Whether a small product is the rounding of terms that cancel identically, which any change reshuffles."""
+        point, claimed = self.point, dot(other, self.product(vector))
         size = max(largest_finite(point.base), *map(largest_finite, point.values))
-        if not abs(claimed) < math.sqrt(self._eps) * size * np.abs(question).max() * np.abs(other).sum():
+        if not abs(claimed) < math.sqrt(self._eps) * size * np.abs(vector).max() * np.abs(other).sum():
             return False
         rng = np.random.default_rng(0)
         for _ in range(16):
             values = [np.asarray(x * (1 - 2 * self._eps * rng.uniform(0, 2, x.shape))) for x in point.values]
-            if dot(other, self._ask(question * rng.uniform(1, 1.5), values)) / claimed < 0.25:
+            if dot(other, self._multiply(vector * rng.uniform(1, 1.5), values)) / claimed < 0.25:
                 return True
         return False
 
@@ -144,33 +144,33 @@ class Rule:
     def _eps(self) -> float:
         return max(self.point.dtype(self.index).eps, float(self.point.rounding.eps.max()))
 
-    def _rounding(self, question: Array) -> float:
-        """What rounding may do to one element of the answer. More noise than the dtypes explain is a fault."""
-        most = 16 * max(self._eps, self.leaf.dtype.eps, FLOAT32.eps) * float(finite_size(self.answer(question)).max())
-        return min(2 * self.noise(question), most) + 2 * self.point.dtype(self.index).subnormal
+    def _rounding(self, vector: Array) -> float:
+        """What rounding may do to one element of the product. More noise than the dtypes explain is a fault."""
+        most = 16 * max(self._eps, self.leaf.dtype.eps, FLOAT32.eps) * float(finite_size(self.product(vector)).max())
+        return min(2 * self.noise(vector), most) + 2 * self.point.dtype(self.index).subnormal
 
-    def noise(self, question: Array) -> float:
-        """The rule's rounding: it is linear, so scaling the question should only scale the answer."""
-        return self._nonlinearity(question, 0.75)
+    def noise(self, vector: Array) -> float:
+        """The rule's rounding: it is linear, so scaling the vector should only scale the product."""
+        return self._nonlinearity(vector, 0.75)
 
     def rounds_coarsely(self, weights: Array, direction: Array, miss: float) -> bool:
         """Whether rounding explains `miss`. Scaling by 2 is exact in any dtype, but not for a wrong formula."""
-        question, other = self._sides(weights, direction)
-        noise = self.noise(question)
-        return miss < 8 * noise * norm(other) and self._nonlinearity(question, 2) < noise / 16
+        vector, other = self._sides(weights, direction)
+        noise = self.noise(vector)
+        return miss < 8 * noise * norm(other) and self._nonlinearity(vector, 2) < noise / 16
 
-    def _nonlinearity(self, question: Array, factor: float) -> float:
-        return float(finite_size(self._ask(question * factor) / factor - self.answer(question)).max())
+    def _nonlinearity(self, vector: Array, factor: float) -> float:
+        return float(finite_size(self._multiply(vector * factor) / factor - self.product(vector)).max())
 
     def _sides(self, weights: Array, direction: Array) -> tuple[Array, Array]:
         return (weights, direction) if self.mode == "rev" else (direction, weights)
 
-    def _ask(self, question: Array, values: Sequence[Array] | None = None) -> Array:
+    def _multiply(self, vector: Array, values: Sequence[Array] | None = None) -> Array:
         if self.mode == "rev":
-            return self.point.pull(question, values)[self.index]
+            return self.point.vjp(vector, values)[self.index]
         # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
-        scale = 2.0 ** math.frexp(float(np.abs(question).max()))[1]
-        return self.point.push({self.index: question / scale}, values) * scale
+        scale = 2.0 ** math.frexp(float(np.abs(vector).max()))[1]
+        return self.point.jvp({self.index: vector / scale}, values) * scale
 
 
 def dot(weights: Array, values: Array) -> float:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..._core.dtypes import Array
-from ..._numerics.differences import Slopes, direction, ladder, rungs, typical_size
+from ..._numerics.differences import Slopes, direction, stencils, step_sequence, typical_size
 from .failures import CannotTell, WrongDerivative
 from .point import Point, element_name, flat
 from .rules import Rule, Trial, dot, norm, one_hot
@@ -18,11 +18,11 @@ SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an ele
 
 
 def steps_for(rule: Rule, along: Array) -> list[float]:
-    """The caller's `eps` as the one step, else a full ladder."""
+    """The caller's `eps` as the one step, else a full step sequence."""
     if rule.settings.eps is not None:
         return [rule.settings.eps / (typical_size(along) or 1.0)]
     reach = max(1.0, typical_size(flat(rule.point.values[rule.index])) / 2)
-    return ladder(rule.point.dtype(rule.index), along, reach)
+    return step_sequence(rule.point.dtype(rule.index), along, reach)
 
 
 def evened(point: Point, error: Array) -> Array:
@@ -49,19 +49,19 @@ def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
     """The element of a direction that is most to blame for its miss."""
     point, step = rule.point, typical_step(slopes, weights)
 
-    def rung(part: Array) -> tuple[Array, Array]:
-        found = next(rungs(functools.partial(point.moved, {rule.index: part}), point.base, [step]))
+    def stencil(part: Array) -> tuple[Array, Array]:
+        found = next(stencils(functools.partial(point.moved, {rule.index: part}), point.base, [step]))
         return np.nan_to_num(found.slope, posinf=0, neginf=0), np.nan_to_num(np.abs(found.bend), posinf=0)
 
     # One step serves all outputs here, so leave out those that needed another.
-    suited = np.abs(rung(along)[0] - slopes.value) <= 1000 * np.maximum(slopes.error, typical_size(slopes.error))
+    suited = np.abs(stencil(along)[0] - slopes.value) <= 1000 * np.maximum(slopes.error, typical_size(slopes.error))
     weights = weights * suited if (weights * suited).any() else weights
     kinked = bool(dot(np.abs(weights), slopes.gap))
 
     def miss(elements: Array) -> float:
         part = np.zeros_like(along)
         part[elements] = along[elements]
-        slope, bend = rung(part)
+        slope, bend = stencil(part)
         found = abs(rule.along(weights, part) - dot(weights, slope)) - kinked * dot(np.abs(weights), bend)
         return math.inf if math.isnan(found) else found
 
@@ -97,7 +97,7 @@ def screen(rule: Rule, along: Array, slopes: Slopes, signs: Array) -> list[tuple
     shown_by = np.zeros(along.size, int)
     loudest = 0.0, 0, 0
     for number, group in enumerate(groups):
-        miss = misses[number] - np.einsum("ri,i", flips, np.nan_to_num(rule.answer(only(group)) * along))
+        miss = misses[number] - np.einsum("ri,i", flips, np.nan_to_num(rule.product(only(group)) * along))
         miss /= norm((weights * error)[group][weights[group] != 0]) or math.inf
         score = np.abs(np.einsum("r,ri", miss, flips))
         shown_by[score > best], best = number, np.maximum(best, score)
@@ -112,7 +112,7 @@ def screen(rule: Rule, along: Array, slopes: Slopes, signs: Array) -> list[tuple
 
 def among_zeros(rule: Rule, along: Array, signs: Array) -> int | None:
     """The element most likely to have lost its gradient. Those with none move alone, so the rest add no noise."""
-    along = np.where(rule.answer(signs) == 0, along, 0)
+    along = np.where(rule.product(signs) == 0, along, 0)
     if not along.any():
         return None
     slopes = rule.point.slopes({rule.index: along}, steps_for(rule, along[along != 0]))
@@ -139,7 +139,7 @@ def confirm(rule: Rule, position: int, weights: Array) -> None:
     candidates += [weights * (response > slopes.error), weights * resolved]
     for cotangent in filter(np.any, candidates):
         trial = rule.trial(cotangent, along, slopes)
-        if math.isnan(trial.claimed) and np.isinf(rule.answer(weights)).any():
+        if math.isnan(trial.claimed) and np.isinf(rule.product(weights)).any():
             continue  # an infinite slope times a weight of zero
         if rule.is_refuted(cotangent, along, trial):
             if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > point.dtype(rule.index).largest:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._numerics.differences import direction, ladder
+from ..._numerics.differences import direction, step_sequence
 from ..._numerics.nearby import rounding_share
 from .failures import WrongDerivative
 from .point import Point, flat
@@ -55,15 +55,15 @@ def check_ties_between_inputs(point: Point, indices: list[int], modes: Sequence[
     joined = np.concatenate(vectors)
     whole = direction(joined, np.full_like(joined, 2.0), dtype, relative=True)
     along = dict(zip(indices, np.split(whole, np.cumsum([vector.size for vector in vectors])[:-1]), strict=True))
-    slopes = point.slopes(along, ladder(dtype, whole))
+    slopes = point.slopes(along, step_sequence(dtype, whole))
     is_clear = (slopes.gap == 0) & (np.abs(slopes.value) > _CLEAR * slopes.error)
     weights = point.cotangent(np.sign(slopes.value) * is_clear * settings.rng.uniform(0.5, 1, is_clear.size))
     numeric = dot(weights, slopes.value)
     for mode in modes if weights.any() else ():
         if mode == "rev":
-            terms = np.concatenate([gradient * along[i] for i, gradient in point.pull(weights).items() if i in along])
+            terms = np.concatenate([gradient * along[i] for i, gradient in point.vjp(weights).items() if i in along])
         else:
-            terms = weights * point.push(along)
+            terms = weights * point.jvp(along)
         rtol = max(rounding_share(point.coarsest), settings.explicit(point.coarsest)[1] or 0)
         atol = (settings.explicit(point.coarsest)[0] or 0) * np.abs(whole).sum()
         if abs(terms.sum() - numeric) > 2 * dot(np.abs(weights), slopes.error) + rtol * np.abs(terms).sum() + atol:

@@ -92,7 +92,9 @@ def _check(quantize: Quantizer, rounding: str, seed: int, title: str) -> CheckRe
     inputs = Inputs(quantize, first, seed)
     is_dynamic = any(not np.array_equal(quantize(k * inputs.random()).scales, first.scales) for k in (1, 300))
     if not is_dynamic:
-        skipped["whether the scales suit other inputs"] = "they are fixed"
+        skipped["whether the scales suit other inputs"] = (
+            "they are fixed, so only your x can show it; use a realistic one"
+        )
     for name, x in inputs:
         require(name, quantize(x), has_own_scales=is_dynamic)
     if (short := inputs.with_short_last_block()) is not None:
@@ -103,7 +105,7 @@ def _check(quantize: Quantizer, rounding: str, seed: int, title: str) -> CheckRe
         if isinstance(found, Quantized):
             require(_SHORT, found, has_own_scales=is_dynamic)
         else:
-            skipped[_SHORT] = f"the quantiser does not take shape {short.shape} ({found})"
+            skipped[_SHORT] = f"the quantiser does not support shape {short.shape} ({found}); pad it if you need that"
     if rounding == "nearest_even" and not ties:
         raise InconclusiveCheck(
             f"{title} is inconclusive: no scale was a power of two, so no tie was exact; use 'nearest'"

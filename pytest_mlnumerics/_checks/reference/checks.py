@@ -49,10 +49,33 @@ def check_reference(
 
         check_reference(fused_rms_norm, plain_rms_norm, (x, weight))
 
-    `reference` runs in float64, and in the arguments' own dtypes with each operation rounded at random. `f` may be
-    off by the default tolerance, or by `factor` times the largest error that the reference shows. `precision` is the
-    dtype that `f` may round to inside, or "tf32". `reference_in` converts the arguments for another framework, and
-    `closeness` takes `assert_close`'s keywords.
+    The reference runs in float64, and in the arguments' own dtypes with each operation rounded at random. That shows
+    how far rounding may take a right result.
+
+    Args:
+        f: The function or module under test.
+        reference: A plain implementation with the same arguments.
+        args: The arguments of both, as a tuple of arrays or trees, or one array.
+        kwargs: Their keyword arguments, which are treated like `args`.
+        grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        mutates: The arguments that `f` is meant to write, selected as for `wrt`.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        reference_in: The framework of the reference, if its arguments must be converted: "numpy", "torch" or "jax".
+        factor: How many times the reference's largest error `f` may be off.
+        precision: The dtype that `f` may round to inside, or "tf32".
+        unbiased: Whether the errors must also be centred on zero, which finds truncation.
+        seed: The seed of the cotangents.
+        layers: The names of the reference's layers by those of `f`, where they differ.
+        parameters: For a fused layer or a port, a function from the parameters of `f` by name to the reference's.
+        **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
+
+    Returns:
+        A `ReferenceResult`.
+
+    Raises:
+        AssertionError: If a result is wrong.
+        InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
     if not isinstance(layers, Mapping | None):
@@ -83,9 +106,29 @@ def check_devices(
     seed: int = 0,
     **closeness: Any,
 ) -> ReferenceResult:
-    """Check outputs and gradients on each available device against the CPU, with `check_reference`'s budget.
+    """Check outputs and gradients on each accelerator against the CPU. With none, the test is skipped.
 
-    With no device to compare, the test is skipped.
+        check_devices(torch.nn.LayerNorm(32), torch.randn(8, 32))
+
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        devices: The devices to compare. By default, each kind that is found.
+        kwargs: Its keyword arguments, which are treated like `args`.
+        grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        precision: The dtype that `f` may round to inside, or "tf32".
+        unbiased: Whether the errors must also be centred on zero, which finds truncation.
+        seed: The seed of the cotangents.
+        **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
+
+    Returns:
+        A `ReferenceResult`.
+
+    Raises:
+        AssertionError: If a result is wrong.
+        InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
     terms = _terms("check_devices", grads, wrt, unbiased, seed, closeness, precision)
@@ -117,7 +160,28 @@ def check_autocast(
 ) -> ReferenceResult:
     """Check a torch function under autocast against its plain run, forward and backward.
 
+        check_autocast(torch.nn.Linear(32, 8), torch.randn(4, 32), "float16")
+
     As in training, the backward pass runs outside the autocast region, with loss scaling for float16.
+
+    Args:
+        f: The function or module under test.
+        args: Its arguments, as a tuple of arrays or trees, or one array.
+        dtype: The dtype of the region: "bfloat16" or "float16".
+        kwargs: Its keyword arguments, which are treated like `args`.
+        grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        wrt: The gradients to check, by position in `args` or by name. By default, all.
+        outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        unbiased: Whether the errors must also be centred on zero, which finds truncation.
+        seed: The seed of the cotangents.
+        **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
+
+    Returns:
+        A `ReferenceResult`.
+
+    Raises:
+        AssertionError: If a result is wrong.
+        InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
     low = autocast_dtype(dtype)

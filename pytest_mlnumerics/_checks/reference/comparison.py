@@ -63,7 +63,7 @@ def run_comparison(plan: Plan, theirs: Request, their_ways: Sequence[Way], terms
         return comparison
     # Gradients that are swapped between two arguments add up to the right one.
     apart = compared(plan.unaliased(), [replace(way, unaliased=True) for way in their_ways], terms).findings
-    gradients = {key._replace(when=f"{key.when}, passed apart"): x for key, x in apart.items() if key.is_derivative}
+    gradients = {key._replace(when=f"{key.when}, unaliased"): x for key, x in apart.items() if key.is_derivative}
     return replace(comparison, findings=comparison.findings | gradients)
 
 
@@ -112,7 +112,7 @@ def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
         # Without a record of connections that takes other inputs, at which only the reference may run.
         side = (program, plain) if program.autodiff.records_connections else (run.program, true_backward)
         require_connection(*side, of_some=False)
-    skipped = plan.skipped | reference.skipped | skipped
+    skipped = ({} if terms.grads is False else plan.skipped) | reference.skipped | skipped
     return Comparison(findings, skipped, notes, program, cotangents, ours, reference, expected, standard)
 
 
@@ -173,12 +173,12 @@ def _expectation(reference: Reference, truth: Results, base: Results, terms: Ter
 
 
 def _with_loss_scale(
-    program: Program, mode: str, seeds: Mapping[str, Leaf], scales: Sequence[float]
+    program: Program, mode: str, vectors: Mapping[str, Leaf], scales: Sequence[float]
 ) -> tuple[float, Derivatives]:
     """As GradScaler does it: start high, and back off while a gradient overflows."""
     __tracebackhide__ = True
     for scale in scales:
-        found = differentiate(program, mode, _scaled(seeds, scale))
+        found = differentiate(program, mode, _scaled(vectors, scale))
         if scale == scales[-1] or all(np.isfinite(leaf.values).all() for leaf in found.gradients.values()):
             break
     return scale, found

@@ -26,12 +26,21 @@ _QUANTISED = (
 
 @dataclass(frozen=True)
 class ReferenceResult:
-    """What a reference check covered, and how sharply."""
+    """What a reference check covered, and how sharply.
 
-    checked: tuple[str, ...]  # every output, gradient, written argument and buffer that was compared
-    resolution: float  # the smallest relative error of a whole leaf that would have failed, where that is largest
-    used: float  # the largest error, as a share of its budget
-    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)  # what was left out, and why
+        assert not check_reference(kernel, plain, (x,)).skipped
+
+    Attributes:
+        checked: Every output, gradient, written argument and buffer that was compared.
+        resolution: The smallest relative error of a whole result that would have failed, where that is largest.
+        used: The largest error, as a share of its budget.
+        skipped: What was left out, each with its reason.
+    """
+
+    checked: tuple[str, ...]
+    resolution: float
+    used: float
+    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:

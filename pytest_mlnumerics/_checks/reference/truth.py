@@ -50,10 +50,10 @@ def run_reference(plan: Plan, program: Program, terms: Terms) -> Reference:
     if (lacking := lacking or why_none) and terms.grads:
         raise ValueError(f"grads=True, but {lacking}")
     is_left_out = lacking and terms.grads is None and ours.checked and ours.autodiff.differentiates
-    skipped = found.skipped | ({"gradients": lacking} if is_left_out else {})
+    skipped = found.skipped | ({"gradients": f"{lacking}; pass grads=False if that is meant"} if is_left_out else {})
     if terms.grads is not False and (names := quantized_parameters(ours)):
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-        skipped["some parameters"] = f"quantised weights have no gradient ({listed})"
+        skipped["some parameters"] = f"quantised weights have no gradient ({listed}); pass grads=False if none matters"
     return replace(found, notes=notes, skipped=skipped)
 
 
@@ -74,7 +74,7 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         del called  # its graph takes much memory
         if not gradients:
             return found, ""
-        cotangents = _seeds(plan, found, terms)
+        cotangents = _vectors(plan, found, terms)
         run = attempt(differentiate, found.run.program, terms.mode, cotangents, precision)
         if isinstance(run, Unsupported):
             if program.autodiff.needs_forward_mode(run.error):
@@ -90,7 +90,7 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
         else:
             for name in cotangents.keys() & run.outputs.keys() - run.differentiable:
                 cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
-            wide = found.run.seeded(terms.mode, cotangents)
+            wide = found.run.with_vectors(terms.mode, cotangents)
             return replace(
                 found, run=wide, true_call=replace(found.true_call, outputs=run.outputs), true_backward=run
             ), ""
@@ -99,7 +99,7 @@ def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> t
     raise next(why.error for why in reversed(declined.values()) if isinstance(why, Unsupported))
 
 
-def _seeds(plan: Plan, reference: Reference, terms: Terms) -> dict[str, Leaf]:
+def _vectors(plan: Plan, reference: Reference, terms: Terms) -> dict[str, Leaf]:
     """Like the reference's outputs, or in forward mode its inputs, and in f's dtypes, so that both get the same."""
     ours, theirs = plan.first.outputs, reference.true_call.outputs
     if terms.mode == "fwd":
@@ -120,11 +120,11 @@ def _paired(
     names, skipped = output_names(plan.first, called), {}
     if no_float64:
         instead = run.precision or "the given dtypes"
-        skipped["a float64 truth"] = (
-            f"the reference refuses float64 ({no_float64}), so the truth is its run in {instead}"
+        skipped["the float64 reference"] = (
+            f"it does not run in float64 ({no_float64}), so its run in {instead} stands in; remove its casts"
         )
     if isinstance(own, Unsupported):
-        skipped["the baseline"] = f"the reference refuses the arguments' dtypes ({own})"
+        skipped["the reference in the given dtypes"] = f"it does not support them ({own}); upcast inside the reference"
 
     def named(found: Call) -> Call:
         outputs, integers = ({names.get(n, n): y for n, y in part.items()} for part in (found.outputs, found.integers))

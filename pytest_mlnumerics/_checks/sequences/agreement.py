@@ -15,7 +15,7 @@ from ..._judging.wording import DOUBTS
 from ..._locating.origins import began_at
 from .batch import Batch
 from .pairs import PartialRun, compared, worst_difference
-from .setup import Subject
+from .setup import Subject, no_float32
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,7 @@ def find_disagreement(subject: Subject, ours: Batch, theirs: Batch, *, shifts: b
         for is_backward in (False, True)[: 1 + subject.has_gradients]:
             results = [attempt(run.results, keys) if precision else run.results(keys) for run in runs]
             if isinstance(results[0], Unsupported) or isinstance(results[1], Unsupported):
-                subject.skipped["a run in float32"] = (
-                    f"f does not take it ({next(x for x in results if isinstance(x, Unsupported))})"
-                )
+                subject.skipped["a run in float32"] = no_float32(next(x for x in results if isinstance(x, Unsupported)))
                 break
             found, expected = ({key: side[key] for key in keys} for side in (results[0], results[1]))
             _require_same_shapes(subject, found, expected)

@@ -85,12 +85,16 @@ def read(
         if isinstance(wide := attempt(call, shortened(batch, extra), FLOAT32), Unsupported) and isinstance(
             attempt(call, batch, FLOAT32), Unsupported
         ):
-            subject.skipped["a run in float32"] = f"f does not take it ({wide})"
+            subject.skipped["a run in float32"] = no_float32(wide)
         else:
             subject.precisions.append(FLOAT32)
     if grads is not False:
         _find_gradients(subject, plan.first.outputs, required=bool(grads))
     return subject
+
+
+def no_float32(outcome: object) -> str:
+    return f"f does not support it ({outcome}); let it follow its arguments' dtype, and smaller faults will show"
 
 
 def shortened(batch: Batch, extra: Extra) -> Batch:
@@ -151,4 +155,4 @@ def _find_gradients(subject: Subject, outputs: Mapping[str, Leaf], *, required: 
     if isinstance(run, str) and required:
         raise ValueError(f"grads=True, but {run}")
     if isinstance(run, str) and batch.checked and batch.autodiff.differentiates:
-        subject.skipped["gradients"] = run
+        subject.skipped["gradients"] = f"{run}; pass grads=False if that is meant"

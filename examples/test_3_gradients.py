@@ -1,9 +1,10 @@
-"""Gradient checks in torch: a custom Function in every dtype, a module, and a nested tree of tensors."""
+"""Gradient checks: a custom Function in every dtype, a module, a nested tree, and rules in JAX and NumPy."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from pytest_mlnumerics import check_grads
+from pytest_mlnumerics import check_grads, check_vjp, requires_jax
 from pytest_mlnumerics.strategies import trees
 
 torch = pytest.importorskip("torch")
@@ -55,3 +56,18 @@ def squared_norm(tree):
 @given(trees(max_leaves=4))
 def test_any_nested_tree_of_tensors(tree):
     return squared_norm, (tree,)
+
+
+@requires_jax
+@pytest.mark.gradcheck(order=2)
+@pytest.mark.dtypes("float32", "bfloat16", framework="jax")
+def test_a_custom_rule_in_jax(dtype):
+    import jax
+
+    softplus = jax.custom_jvp(lambda x: jax.numpy.logaddexp(x, 0))
+    softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
+    return softplus, (jax.numpy.linspace(-4, 4, 16, dtype=dtype),)
+
+
+def test_a_hand_written_gradient_in_numpy():
+    check_vjp(np.sin, lambda x: (np.sin(x), lambda grad: (grad * np.cos(x),)), (np.linspace(0, 3, 8),))

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 from hypothesis import given
 
@@ -9,6 +10,12 @@ from pytest_mlnumerics import objects_are_equal
 from pytest_mlnumerics.strategies import operands
 
 torch = pytest.importorskip("torch")
+
+
+def test_a_checkpoint_in_numpy():
+    saved = {"step": 3, "weights": [np.ones(2, np.float32)]}
+    assert objects_are_equal({"step": 3, "weights": [np.ones(2, np.float32)]}, saved)
+    assert not objects_are_equal({"step": 3, "weights": [np.ones(2, np.float64)]}, saved)
 
 
 def test_an_optimizer_survives_a_save_and_load():

@@ -1,0 +1,46 @@
+site_name: pytest-mlnumerics
+use_directory_urls: false  # so that site/index.html works from disk
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - Compare arrays: closeness.md
+      - Set tolerances: tolerances.md
+      - Draw tensors: strategies.md
+      - Check gradients: gradients.md
+      - Choose devices and dtypes: markers.md
+      - Check against a reference: reference.md
+      - Declare a whole suite: suites.md
+      - Check memory and layouts: contract.md
+      - Test sequences: sequences.md
+      - Test several ranks: ranks.md
+      - Test quantisation: quantization.md
+      - Find the layer or the NaN: locating.md
+      - Audit a suite: audit.md
+      - Move over: migrating.md
+      - Extend the plugin: extending.md
+  - Explanation:
+      - The error model: error-model.md
+      - How a check runs your code: calls.md
+      - Benchmarks: benchmarks.md
+  - Reference:
+      - Functions, markers and options: api.md
+      - Failures and what to do: verdicts.md
+      - Contributing: contributing.md
