@@ -24,40 +24,52 @@ LENGTH, MOST_PARAMETERS = 16, 8_000_000
 SIZES = {
     32: "hidden_size n_embd d_model emb_dim embed_dim hidden_dim embedding_size embedding_dim word_embed_proj_dim"
     " attention_hidden_size lru_width",
-    64: "intermediate_size n_inner ffn_dim d_ff d_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size"
+    64: "intermediate_size n_inner ffn_dim d_ff d_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff"
     " intermediate_size_mlp mamba_d_ssm max_position_embeddings n_positions",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size"
-    " kv_lora_rank q_lora_rank mamba_d_head hidden_size_per_layer_input",
-    8: "head_dim d_head d_kv kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim state_size"
+    " lora_rank mamba_d_head hidden_size_per_layer_input",
+    8: "head_dim d_head dim_head d_kv kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim state_size"
     " mamba_d_state mamba_chunk_size chunk_size linear_key_head_dim linear_value_head_dim",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads attention_heads"
     " encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads"
     " linear_num_key_heads linear_num_value_heads",
-    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_experts_per_tok moe_k moe_topk",
+    2: "n_layer n_layers num_layers decoder_layers encoder_layers num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group n_groups first_k_dense_replace pad_token_id bos_token_id eos_token_id",
-    6: "sliding_window window_size attention_window_size attention_chunk_size",
-    96: "vocab_size vocab_size_per_layer_input",
+    6: "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size",
+    96: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
+ENDINGS = ("head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size", "n_heads", "lora_rank")
+NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok")  # even where the default is None
 CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
-def shrunk(config):
+def shrunk(config, layers):
     """The same kind of configuration, made anew so that what it derives from the sizes follows them."""
     known = config.to_dict()
-    changes = {key: size for size, keys in SIZES.items() for key in keys.split() if isinstance(known.get(key), int)}
-    changes |= {key: shrunk(part) for key in config.sub_configs if (part := getattr(config, key, None))}
+    sizes = {key: size for size, keys in SIZES.items() for key in keys.split()} | {"num_hidden_layers": layers}
+    changes = {}
+    for key in (key for key, value in known.items() if type(value) is int or (value is None and key in NEEDED)):
+        endings = [key] if key in sizes else [ending for ending in ENDINGS if key.endswith(f"_{ending}")]
+        changes |= {key: sizes[ending] for ending in endings[:1]}
+    changes |= {key: shrunk(part, layers) for key in config.sub_configs if (part := getattr(config, key, None))}
     changes |= {key: value for key, value in (("is_decoder", True), ("initializer_range", 0.2)) if key in known}
     if "qk_rope_head_dim" in changes:
         changes.pop("head_dim", None)
     return type(config)(**changes)
 
 
-def build(kind):
-    config = shrunk(transformers.AutoConfig.for_model(kind))
-    with torch.device("meta"):
-        if (count := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
-            raise ValueError(f"it still has {count:,} parameters")
-    return transformers.AutoModelForCausalLM.from_config(config).float().eval()
+def build(kind, ids):
+    """With the fewest layers at which it runs, since a hybrid model needs one of each kind. None if there are none."""
+    for layers in (2, 4, 8):
+        with contextlib.suppress(Exception):
+            config = shrunk(transformers.AutoConfig.for_model(kind), layers)
+            with torch.device("meta"):
+                if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+                    return None
+            model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+            model(ids)
+            return model
+    return None
 
 
 class Calls:
@@ -133,11 +145,9 @@ def main():
     counts, kinds, built = collections.defaultdict(collections.Counter), options.kinds, 0
     for kind in kinds:
         torch.manual_seed(0)
-        calls, ids = None, torch.randint(3, 96, (2, LENGTH))
-        with contextlib.suppress(Exception):
-            (candidate := Calls(build(kind))).full(ids)
-            calls, built = candidate, built + 1
-        for name, both in calls.properties(ids).items() if calls else ():
+        model = build(kind, ids := torch.randint(3, 96, (2, LENGTH)))
+        built += model is not None
+        for name, both in Calls(model).properties(ids).items() if model is not None else ():
             found, report = outcome(*both)
             counts[name][found] += 1
             if found != "pass" or options.verbose:
