@@ -49,8 +49,8 @@ def shrunk(config, layers):
     sizes = {key: size for size, keys in SIZES.items() for key in keys.split()} | {"num_hidden_layers": layers}
     changes = {}
     for key in (key for key, value in known.items() if type(value) is int or (value is None and key in NEEDED)):
-        endings = [key] if key in sizes else [ending for ending in ENDINGS if key.endswith(f"_{ending}")]
-        changes |= {key: sizes[ending] for ending in endings[:1]}
+        if endings := [key] if key in sizes else [ending for ending in ENDINGS if key.endswith(f"_{ending}")]:
+            changes[key] = sizes[endings[0]]
     changes |= {key: shrunk(part, layers) for key in config.sub_configs if (part := getattr(config, key, None))}
     changes |= {key: value for key, value in (("is_decoder", True), ("initializer_range", 0.2)) if key in known}
     if "qk_rope_head_dim" in changes:

@@ -63,7 +63,7 @@ class Summary:
             lines.append(f"skipped for a missing capability: {counts}")
         for what, count in self._left_out.most_common(None if self._config.option.verbose > 0 else _MOST_NAMED):
             test, why = self._first_left_out[what]
-            lines.append(f"not checked in {test}{f' and {count - 1:,} more' * (count > 1)}: {what}, as {why}")
+            lines += [f"not checked in {test}{f' and {count - 1:,} more' * (count > 1)}: {what}", f"  {why}"]
         if len(self._left_out) > _MOST_NAMED and self._config.option.verbose <= 0:
             lines.append(f"{len(self._left_out) - _MOST_NAMED} more things were not checked; -v lists all")
         for name, count in self._displaced.items():

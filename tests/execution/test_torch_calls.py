@@ -204,7 +204,7 @@ def test_the_summary_counts_what_was_left_out_and_a_log_has_no_progress(run):
     """,
         "-s",
     )
-    result.stdout.fnmatch_lines(["not checked in test_it.py::*: gradients, as *; pass grads=False if that is meant"])
+    result.stdout.fnmatch_lines(["not checked in test_it.py::*: gradients", "  *; pass grads=False if that is meant"])
     assert "check_reference: run" not in result.stdout.str() + result.stderr.str()
 
 

@@ -71,6 +71,14 @@ def test_rows_that_see_each_other_at_one_position_are_causal():
         check_causal(lambda x: (x - x.mean(0).roll(-1, 0)).cumsum(1), torch.randn(3, 9, 2))
 
 
+def test_an_argument_that_fixes_the_number_of_rows_hides_no_leak():
+    def f(x, first):
+        return first + x.cumsum(1) + x.roll(-1, 1) * (torch.arange(x.shape[1]) == 13)[:, None]
+
+    with pytest.raises(AssertionError, match="position 13 depends on position 14"):
+        check_causal(f, (torch.randn(3, 24, 2), torch.randn(3, 1, 2)), axis=(1, None))
+
+
 def test_a_pooled_vector_as_long_as_the_sequence_is_not_taken_for_positions():
     result = check_causal(lambda x: (x.cumsum(1), x.mean(1)), torch.randn(2, 4, 4))
     assert result.checked == ("output[0]", "gradients") and "output[1]" in result.skipped["pooled outputs"]

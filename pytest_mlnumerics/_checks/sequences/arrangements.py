@@ -10,12 +10,17 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from ..._core.dtypes import Array
-from ..._core.exceptions import call_user
+from ..._core.exceptions import Unsupported, attempt, call_user
 from ..._execution.program import Bound
+from ..._execution.runs import call
 from .batch import Arrays, Batch
 
 STATE = "the state"  # the key among the keyword arguments under which a step's first state is kept
 Extra = Callable[[int], Sequence[Array]]  # from the length of a lone row to the arguments that go with it
+
+
+class WrongShape(ValueError):
+    """An output lacks the rows or the positions of the call that gave it."""
 
 
 def no_extra(length: int) -> list[Array]:
@@ -83,6 +88,14 @@ def chunked(sizes: Sequence[int], batch: Batch, bound: Bound) -> Arrays:
     return {name: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) for name, y in joined.items()}
 
 
+def takes(batch: Batch) -> bool:
+    """Whether f works on this number of rows. An argument that is no sequence may fix it."""
+    try:
+        return not isinstance(attempt(call, batch), Unsupported)
+    except WrongShape:
+        return False
+
+
 def _by_row(entries: Any, rows: int) -> Any:
     return entries.reshape(rows, entries.shape[0] // rows, *entries.shape[1:])
 
@@ -109,7 +122,7 @@ def _real_entries(batch: Batch, outputs: Arrays, real: Array, sequences: int | N
             found[name] = outputs[name][(rows, *[slice(None)] * (axis - 1), positions)]
         elif batch.tap is None:  # a layer that does not fit is only left out of the search
             wanted = f"one value for each of {count} sequences" if axis is None else f"those positions on axis {axis}"
-            raise ValueError(
+            raise WrongShape(
                 f"for {len(real)} rows of length {real.shape[1]}, {name} is"
                 f" {'missing' if shape is None else f'of shape {shape}'}, and should have {wanted}."
                 " Return only the results for the positions that were given, or select them with outputs="

@@ -11,13 +11,11 @@ import numpy as np
 
 from ..._core.arguments import checked_grads, checked_int
 from ..._core.dtypes import Array
-from ..._core.exceptions import Unsupported, attempt
 from ..._core.results import CheckResult
 from ..._execution.checking import checking, titled
 from ..._execution.leaves import Selectors
 from ..._execution.prepare import Request
-from ..._execution.runs import call
-from .arrangements import whole
+from .arrangements import takes, whole
 from .batch import Batch
 from .dependence import Leak, find_leak, first_probe
 from .probes import Probe
@@ -78,7 +76,9 @@ def check_causal(
         leak = _leak(subject, probe, window, _repeats(subject, probe.batch))
         # A statistic over the batch lets rows see each other, so that only a cut which all rows share can judge.
         if leak and leak.probe.batch.rows > 1:
-            leak = _leak(subject, probe, window, None)
+            row = np.argwhere(leak.first_seer())[0, 0]
+            shared = probe.at(leak.probe.changed[row], leak.probe.observed[row])
+            leak = find_leak(subject, [shared]) or _leak(subject, probe, window, None)
         if leak:
             raise leak_failure(subject, leak, *_described(leak, window))
         return subject.result()
@@ -100,8 +100,7 @@ def _repeats(subject: Subject, batch: Batch) -> int | None:
     wanted = min(_FULL_LENGTH // batch.length, _MOST_ELEMENTS // subject.size, math.ceil(batch.length / batch.rows))
     if wanted <= 1:
         return 1
-    tiled = batch.with_rows(np.tile(np.arange(batch.rows), 2))
-    return 1 if isinstance(attempt(call, tiled), Unsupported) else wanted
+    return wanted if takes(batch.with_rows(np.tile(np.arange(batch.rows), 2))) else 1
 
 
 def _leak(subject: Subject, probe: Probe, window: int | None, repeats: int | None) -> Leak | None:

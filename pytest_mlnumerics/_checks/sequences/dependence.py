@@ -12,6 +12,9 @@ from ..._core.exceptions import Unsupported, attempt
 from ..._execution.cotangents import cotangents_of
 from ..._execution.keys import Key, Kind
 from ..._execution.leaves import differing_bits
+from ..._judging.findings import Verdict
+from ..._judging.wording import DOUBTS
+from .arrangements import takes
 from .batch import Batch
 from .pairs import PartialRun
 from .probes import InGradients, InOutputs, InParameters, Probe
@@ -100,10 +103,13 @@ def find_leak(subject: Subject, probes: Sequence[Probe], *, has_separate_rows: b
                 break
             probe, size = tried[int(np.argmax(sizes))], max(sizes)
             probe = _fewer_rows(probe, measure, size) if has_separate_rows else probe
-            if found := measure.leak(probe):
-                return Leak(*found, probe, measure, _FAINT * min(size, 1))
+            found, is_last = measure.judged(probe), precision is subject.precisions[-1]
+            if found and found.verdict is Verdict.WRONG:
+                return Leak(found.key, found.detail, probe, measure, _FAINT * min(size, 1))
+            if found and is_last:
+                raise subject.inconclusive(f"{found.key}: {DOUBTS[found.verdict]}")
             # Token ids cannot be made larger, so that a leak would stand out.
-            is_blunt = precision is subject.precisions[-1] and not any(x.dtype.inexact for x in sequences)
+            is_blunt = is_last and not any(x.dtype.inexact for x in sequences)
             if is_blunt and type(measure) is InOutputs and measure.is_coarse(probe):
                 raise subject.inconclusive(
                     "results change a little with positions that they must not see. In 16 bits that may be rounding,"
@@ -116,10 +122,7 @@ def _fewer_rows(probe: Probe, measure: Measure, size: float) -> Probe:
     """Sampling the rounding takes many runs, and one row usually shows as much as all."""
     while probe.batch.rows > 1:
         halves = [probe.with_rows(rows) for rows in np.array_split(np.arange(probe.batch.rows), 2)]
-        sizes = [attempt(measure.sizes, [half]) for half in halves]
-        showing = [
-            half for half, found in zip(halves, sizes, strict=True) if isinstance(found, list) and found[0] >= size / 2
-        ]
+        showing = [half for half in halves if takes(half.batch) and measure.sizes([half])[0] >= size / 2]
         if not showing:
             break
         probe = showing[0]

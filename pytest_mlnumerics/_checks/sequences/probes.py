@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ..._core.exceptions import Unsupported, attempt
 from ..._execution.keys import Key, Kind, Results
 from ..._execution.leaves import Leaf, same_bits
 from ..._execution.runs import backward, differentiating
-from ..._judging.findings import wrong
+from ..._judging.findings import Verdict, not_passed, wrong
 from .batch import Batch
 from .pairs import PartialRun, is_coarse, judged, worst_difference
 
@@ -61,6 +62,14 @@ class Probe:
         return found
 
 
+class Suspect(NamedTuple):
+    """A result that has not passed."""
+
+    key: Key
+    verdict: Verdict
+    detail: str
+
+
 class InOutputs:
     """The difference between a run with the changed values and one without."""
 
@@ -73,12 +82,13 @@ class InOutputs:
         pairs = (self._runs(probe)[1:] for probe in probes)
         return [max(_distance(after[key], before[key]) for key in before) for after, before in pairs]
 
-    def leak(self, probe: Probe) -> tuple[Key, str] | None:
-        """The result that differs by more than rounding, and a line on it."""
+    def judged(self, probe: Probe) -> Suspect | None:
         __tracebackhide__ = True
         run, after, before = self._runs(probe)  # the changed values are the larger, so theirs is the noisier run
-        findings = wrong(judged(before, run, after, exact=True))
-        return next(((key, worst_difference(key, x, probe.precision)) for key, x in findings.items()), None)
+        findings = judged(before, run, after, exact=True)
+        for key, found in (wrong(findings) or not_passed(findings)).items():
+            return Suspect(key, found.verdict, worst_difference(key, found, probe.precision))
+        return None
 
     def is_coarse(self, probe: Probe) -> bool:
         _, after, before = self._runs(probe)
@@ -121,17 +131,16 @@ class InGradients:
                 found.append(max(_largest(g[where]) / (largest_finite(widen(g)) or 1) for g, where in gradients))
         return [size if size > _NEGLIGIBLE else 0.0 for size in found]
 
-    def leak(self, probe: Probe) -> tuple[Key, str] | None:
+    def judged(self, probe: Probe) -> Suspect | None:
         """A leak stays as it is when the operations round differently, and a residue of rounding does not."""
         __tracebackhide__ = True
         run = PartialRun(_of_sequences(probe.batch), probe.precision, probe.observing(), picks=_changed(probe))
         found = run.results(run.picks)
         zeros = {key: replace(g, values=np.zeros_like(g.values)) for key, g in found.items()}
-        for key in wrong(judged(zeros, run, found)):
-            return (
-                key,
-                f"the {key} is up to {_largest(found[key].values):.3g} where it should be 0 ({found[key].dtype})",
-            )
+        findings = judged(zeros, run, found)
+        for key, finding in (wrong(findings) or not_passed(findings)).items():
+            detail = f"the {key} is up to {_largest(found[key].values):.3g} where it should be 0 ({found[key].dtype})"
+            return Suspect(key, finding.verdict, detail)
         return None
 
 
