@@ -6,6 +6,8 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
