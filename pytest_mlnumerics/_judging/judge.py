@@ -41,11 +41,8 @@ def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
     findings = {key: first_look(key, leaf, expected.truth[key.plain], standard) for key, leaf in ours.items()}
     doubtful = {key: x.budget for key, x in findings.items() if x.budget and x.budget.is_measured and x.budget.misses()}
     narrowed: dict[Key, DType] = {}
-    if expected.is_f:
-        is_wider = standard.is_autocast or expected.run.precision not in (None, standard.working)
-        for key, budget in () if is_wider else doubtful.items():
-            budget.add(expected.truth[key.plain].values)  # f's own run is no more exact than a sample, so it is one
-        _sample(doubtful, _of_f(expected, standard))
+    if expected.is_f and doubtful:
+        _sample_f(doubtful, expected, standard)
     elif doubtful:
         narrowed = _sample_reference(doubtful, expected, standard)
     verdicts = {key: _verdict(found, narrowed.get(key), standard) for key, found in findings.items()}
@@ -86,6 +83,29 @@ def _is_near(budget: Budget | Choices) -> bool:
     if not isinstance(budget, Budget) or budget.misses() > budget.elements_over():
         return False
     return bool((budget.error <= _NEAR * budget.bounds()).all())
+
+
+def _sample_f(budgets: _Budgets, expected: Expectation, standard: Standard) -> None:
+    """A fault that outlasts a call, such as a stale workspace, shifts all later runs alike. That shift is no noise."""
+    sampler, truth = _of_f(expected, standard), expected.truth
+    if standard.is_autocast or expected.run.precision not in (None, standard.working):
+        _sample(budgets, sampler)
+        return
+    for key, budget in budgets.items():
+        budget.add(truth[key.plain].values)  # f's own run is no more exact than a sample, so it is one
+    shifts = {
+        key: widen(now.values) - widen(truth[key].values)
+        for key, now in expected.run.sample({key.plain for key in budgets}, None, 0).items()
+        if key in truth and now.dtype.inexact and now.values.shape == truth[key].values.shape
+    }
+
+    def unshifted(keys: Collection[Key], seed: int) -> Results:
+        return {
+            key: replace(y, values=widen(y.values) - shifts[key]) if key in shifts and shifts[key].any() else y
+            for key, y in sampler(keys, seed).items()
+        }
+
+    _sample(budgets, unshifted)
 
 
 def _of_f(expected: Expectation, standard: Standard) -> _Sampler:

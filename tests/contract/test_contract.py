@@ -217,6 +217,21 @@ def test_a_workspace_that_is_never_reset(keeps, scale):
         check_contract(kernel, scale * torch.randn(4, 30))
 
 
+@pytest.mark.parametrize("right_calls", [1, 3])
+def test_a_stale_workspace_that_reaches_a_few_elements(right_calls):
+    calls = []
+
+    def kernel(x):
+        stale = torch.zeros_like(x)
+        if len(calls) >= right_calls:
+            stale[0, 0], stale[1, 1] = 0.01, -0.01
+        calls.append(None)
+        return 2 * x + stale
+
+    with pytest.raises(AssertionError, match=r"repeat is broken"):
+        check_contract(kernel, torch.ones(40, 300))
+
+
 def test_determinism_is_asked_of_repeats_and_rows_but_not_of_layouts():
     x = torch.randn(64, 300)
     assert "layouts" in check_contract(lambda x: x.sum(-1), x, deterministic=True, large_offsets=True).checked

@@ -93,6 +93,23 @@ def test_a_backward_that_ignores_strides_names_the_layout(layout):
         check_grads(Op.apply, torch.randn(4, 5))
 
 
+def test_a_backward_that_misreads_two_elements_of_a_transposed_gradient():
+    class Op(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, g):
+            found = 2 * g.contiguous()
+            if not g.is_contiguous():
+                found[0, 1], found[1, 0] = 2 * g[1, 0], 2 * g[0, 1]
+            return found
+
+    with pytest.raises(AssertionError, match="layout 'transposed'"):
+        check_grads(Op.apply, torch.randn(300, 300).bfloat16())
+
+
 def test_numpy_and_numbers_mean_jax_and_x64_stays_off():
     assert check_grads(jnp.sin, (np.array([0.3, 0.4]),), order=2).dtype == "float64"
     assert check_grads(jax.jit(lambda a, b: a * b**2), (2.0, 3.0)).arguments == ("args[0]", "args[1]")

@@ -188,7 +188,7 @@ def test_a_reference_that_refuses_float64():
         return x.exp()
 
     check_reference(torch.exp, reference, torch.randn(9).half())
-    assert "truth is its run in float32" in failure(torch.expm1, reference, torch.randn(9).half())
+    assert "its run in float32 stands in" in failure(torch.expm1, reference, torch.randn(9).half())
 
 
 def test_an_explicit_tolerance_replaces_the_budget():

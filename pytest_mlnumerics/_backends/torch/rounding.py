@@ -53,11 +53,15 @@ class TorchRounder(Rounder):
     def _row_sum_error(self, incoming: torch.Tensor, axis: int, own: DType) -> Any:
         """A fused attention takes the sum that softmax's backward pass subtracts from its own rounded output.
 
-        In that sum, terms of the size of the incoming gradient may have cancelled.
+        In that sum, terms of the size of the incoming gradient may have cancelled. With one key the output is exact.
         """
         rows = self.cast(incoming, self.dtype_of(incoming).in_precision(FLOAT32)).square().mean(axis, True)
         terms = rows.maximum(rows.nanmedian() * (rows > 0)).sqrt()
-        return terms - self.moved(terms, noise_of(coarser(own, self.rounding.dtype)))
+        rounded_to = coarser(own, self.rounding.dtype)
+        dtype = rounded_to if incoming.shape[axis] > 1 else rounded_to.in_precision(FLOAT32)
+        # A difference of two near values would have so few bits that it passed for exact.
+        between_minus_one_and_one = self.moved(torch.full_like(terms, 2), 0.5) - 2
+        return terms * between_minus_one_and_one * noise_of(dtype)
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, tensors = op.__name__.partition(".")[0], [x for x in tree_leaves((args, kwargs)) if is_dense(x)]

@@ -20,7 +20,14 @@ from ..._judging.wording import DOUBTS
 from .agreement import Broken, Contract
 from .batch import batch_axes, check_batch
 from .layouts import check_layouts, check_offsets, check_unused_outputs
-from .memory import check_after_larger_values, check_bounds, check_initialised, check_repeat, check_second_call
+from .memory import (
+    check_after_larger_values,
+    check_bounds,
+    check_first_call,
+    check_initialised,
+    check_repeat,
+    check_second_call,
+)
 from .trials import Case, Outcome, guarding_call, run
 
 CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets")
@@ -91,8 +98,8 @@ def check_contract(
     grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_contract", err_msg)
     with checking(title):
         first = Outcome()
-        plan = make_plan(request, Way(request.framework, region=functools.partial(guarding_call, first)))
-        plan = replace(plan, program=replace(plan.program, region=None))
+        watched = make_plan(request, Way(request.framework, region=functools.partial(guarding_call, first)))
+        plan = replace(watched, program=replace(watched.program, region=None))
         case, outcome, skipped = _first_run(plan, mutates, grads, seed)
         outcome.faults[:0] = first.faults
         axes = {} if batch_axis is None else batch_axes(case, batch_axis)
@@ -107,6 +114,7 @@ def check_contract(
             ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
             ("initialised", check_initialised),
             ("bounds", check_bounds),
+            ("repeat", functools.partial(check_first_call, plan=watched)),
             ("repeat", check_repeat),
             ("layouts", check_layouts),
             ("batch", functools.partial(check_batch, arguments=axes)),

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ..._backends.watching import Fills
 from ..._core.dtypes import Array, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
-from ..._execution.keys import Key, Results
+from ..._execution.keys import Key, Kind, Results, keyed
 from ..._execution.leaves import Leaf, differing_bits
+from ..._execution.plan import Plan
+from ..._execution.runs import call
 from .agreement import Broken, Contract, unsupported_by_f
 from .trials import Case, Trial, guarded, run
 
@@ -47,6 +50,14 @@ def check_second_call(contract: Contract) -> None:
         second = Trial(contract.case, guard)
         second.backward()
     contract.require_agreement("repeat", "in a second call", second.outcome.results)
+
+
+def check_first_call(contract: Contract, plan: Plan) -> None:
+    """An autotuner or a lazy cache makes the very first call unlike all later ones, which agree with each other."""
+    __tracebackhide__ = True
+    first, later = (keyed(Kind.OUTPUT, x.outputs | x.integers) for x in (plan.first, call(plan.program)))
+    forward = replace(contract, case=replace(contract.case, cotangents={}), plain=later)
+    forward.require_agreement("repeat", "in the very first call", first)
 
 
 def check_repeat(contract: Contract) -> None:
