@@ -9,7 +9,6 @@ import argparse
 import collections
 import contextlib
 import inspect
-import time
 import warnings
 
 import torch
@@ -151,7 +150,7 @@ def main():
             found, report = outcome(*both)
             counts[name][found] += 1
             if found != "pass" or options.verbose:
-                print(time.strftime("%X"), kind, name, found, report, sep=" | ", flush=True)
+                print(kind, name, found, report, sep=" | ", flush=True)
     print(f"\n{built} of {len(kinds)} models build, in transformers {transformers.__version__}\n")
     outcomes = sorted({found for count in counts.values() for found in count})
     print_table(["check", *outcomes], ([name, *(count[o] for o in outcomes)] for name, count in counts.items()))

@@ -29,7 +29,7 @@ def signature(name, value):
         is_plain = parameter.default is parameter.empty or not re.search("[<>]", repr(parameter.default))
         default = parameter.default if is_plain else type("Elided", (), {"__repr__": lambda _: "..."})()
         shown.append(parameter.replace(annotation=parameter.empty, default=default))
-    return f"{name}{inspect.Signature(shown)}"
+    return f"{name}{inspect.Signature(shown)}".replace("'", '"')
 
 
 def entries():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import math
+import re
 import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -145,6 +146,11 @@ def _sortable(row: dict[str, Any]) -> float:
     return 1e300 if row["used"] is None else float(row["used"])
 
 
+def _unbroken(text: str) -> str:
+    """A browser would break 1e-05 at its hyphen."""
+    return re.sub(r"[\w=.]+e-\d+", r"<span>\g<0></span>", html.escape(text))
+
+
 def _table_row(row: dict[str, Any]) -> str:
     finding = row["finding"]
     cells = [
@@ -153,8 +159,8 @@ def _table_row(row: dict[str, Any]) -> str:
         f"<td>{html.escape(row['check'])}</td>",
         f'<td data-key="{row["calls"]}">{row["calls"]:,}</td>',
         f'<td data-key="{_sortable(row)}">{_percent(row["used"])}</td>',
-        f"<td>{html.escape(row['tolerance'])}</td>",
-        f"<td>{_advice(row).removeprefix('try ')}</td>",
+        f"<td>{_unbroken(row['tolerance'])}</td>",
+        f"<td>{_unbroken(_advice(row).removeprefix('try '))}</td>",
     ]
     return f"<tr>{''.join(cells)}</tr>"
 
@@ -193,11 +199,12 @@ def _depth_plot(row: dict[str, Any]) -> str:
         f"<title>{html.escape(layer['name'])}: {_percent(layer['used'])} of its budget</title></rect>"
         for x, layer in enumerate(layers)
     )
-    width = 8 * len(layers)
+    width, blamed = 8 * len(layers), row["place"].get("layer")
+    blame = f" First wrong layer: {html.escape(blamed)}" if blamed else ""
     return (
         f'<figure><svg viewBox="0 0 {width} 100" width="{min(max(width, 160), 900)}" height="100"'
         ' preserveAspectRatio="none">'
         f'{bars}<line x2="{width}" y1="50" y2="50" stroke="gray"/></svg><figcaption>{html.escape(_where(row))}'
-        f"<small>Error over budget by depth, on a log scale. {html.escape(row['place'].get('layer') or '')}</small>"
+        f"<small>Error over budget by depth, on a log scale.{blame}</small>"
         "</figcaption></figure>"
     )
