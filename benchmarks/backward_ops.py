@@ -119,16 +119,16 @@ def gradient(xp, name, bug, x, g):
     return result * xp.constant(factor, result) if bug else result
 
 
-def require(x, locked):
-    if locked is not None and x.dtype != locked:
-        raise TypeError(f"this kernel takes only {locked}")
+def require(x, only_dtype):
+    if only_dtype is not None and x.dtype != only_dtype:
+        raise TypeError(f"this kernel takes only {only_dtype}")
 
 
-def torch_op(name, bug=None, locked=None):
+def torch_op(name, bug=None, only_dtype=None):
     class Op(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            require(x, locked)
+            require(x, only_dtype)
             ctx.save_for_backward(x)
             return OPS[name][0](TORCH, TORCH.up(x)).to(x.dtype)
 
@@ -140,10 +140,10 @@ def torch_op(name, bug=None, locked=None):
     return Op.apply
 
 
-def jax_op(name, bug=None, locked=None):
+def jax_op(name, bug=None, only_dtype=None):
     @jax.custom_vjp
     def op(x):
-        require(x, locked)
+        require(x, only_dtype)
         return OPS[name][0](JAX, JAX.up(x)).astype(x.dtype)
 
     op.defvjp(lambda x: (op(x), x), lambda x, g: (gradient(JAX, name, bug, JAX.up(x), JAX.up(g)).astype(x.dtype),))

@@ -49,10 +49,10 @@ def twice_the_baseline(f, reference, x, g):
         assert (ours - truth).abs().max() <= 2 * (baseline - truth).abs().max()
 
 
-def in_jax(check, name, bug, x, locked):
+def in_jax(check, name, bug, x, is_fixed):
     with jax.enable_x64(x.dtype == torch.float64):
         array = jax.numpy.asarray(x.double().numpy(), str(x.dtype).removeprefix("torch."))
-        check(jax_op(name, bug, array.dtype if locked else None), array)
+        check(jax_op(name, bug, array.dtype if is_fixed else None), array)
 
 
 def checks(name, bug, x, section, with_jax):
@@ -66,10 +66,10 @@ def checks(name, bug, x, section, with_jax):
             ),
             "twice the baseline's error": lambda: twice_the_baseline(f, reference, x, g),
         }
-    locked = section == "locked"
-    f = torch_op(name, bug, x.dtype if locked else None)
+    is_fixed = section == "fixed-dtype"
+    f = torch_op(name, bug, x.dtype if is_fixed else None)
     # A user of torch's checker widens the arguments where the function allows it.
-    leaf = (x if locked else x.double()).clone().requires_grad_()
+    leaf = (x if is_fixed else x.double()).clone().requires_grad_()
     found = {
         "check_grads, torch": lambda: check_grads(f, (x,)),
         "torch gradcheck, fast mode": lambda: fast_gradcheck(f, leaf),
@@ -77,9 +77,9 @@ def checks(name, bug, x, section, with_jax):
     if x.numel() < 1000:
         found["torch gradcheck, small cases only"] = lambda: torch.autograd.gradcheck(f, (leaf,))
     if with_jax:
-        found["check_grads, JAX"] = lambda: in_jax(lambda f, a: check_grads(f, (a,)), name, bug, x, locked)
+        found["check_grads, JAX"] = lambda: in_jax(lambda f, a: check_grads(f, (a,)), name, bug, x, is_fixed)
         found["jax.test_util.check_grads"] = lambda: in_jax(
-            lambda f, a: jax.test_util.check_grads(f, (a,), 1, modes=["rev"]), name, bug, x, locked
+            lambda f, a: jax.test_util.check_grads(f, (a,), 1, modes=["rev"]), name, bug, x, is_fixed
         )
     return found
 
@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--jax-share", type=float, default=0.1, help="of the cases; JAX takes five times as long")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--sections", default="free,locked,reference")
+    parser.add_argument("--sections", default="free,fixed-dtype,reference")
     options = parser.parse_args()
     cases = list(enumerate(itertools.product(OPS, DTYPES, SHAPES, MAGNITUDES)))
     if options.quick:

@@ -8,6 +8,7 @@ plain torch, and counts as the model's own behaviour if they differ by over 100 
 import argparse
 import collections
 import contextlib
+import functools
 import inspect
 import warnings
 
@@ -107,14 +108,23 @@ class Calls:
             mask = mask.flip(1) if side == "left" else mask
             yield self.padded(ids, mask)[:1, mask[0]], self.padded(ids[:1, mask[0]], mask[:1, mask[0]])
 
+    def has_backward(self, ids):
+        try:
+            self.full(ids).sum().backward()
+        except RuntimeError:  # RWKV overwrites a state that its backward pass needs
+            return False
+        self.model.zero_grad()
+        return True
+
     def properties(self, ids):
         """Each with its check, and the pairs that should agree."""
-        found = {"causal": (lambda: check_causal(self.full, ids), self.causal_by_hand(ids))}
+        grads = None if self.has_backward(ids) else False
+        found = {"causal": (lambda: check_causal(self.full, ids, grads=grads), self.causal_by_hand(ids))}
         if self.cache:
             found["incremental"] = lambda: check_incremental(self.step, self.full, ids), self.incremental_by_hand(ids)
         for side in ("right", "left") if "attention_mask" in self.takes else ():
-            pairs = self.padding_by_hand(ids, side)
-            found[f"padding, {side}"] = lambda side=side: check_padding(self.padded, ids, side=side), pairs
+            check = functools.partial(check_padding, self.padded, ids, side=side, grads=grads)
+            found[f"padding, {side}"] = check, self.padding_by_hand(ids, side)
         return found
 
 

@@ -39,7 +39,7 @@ def matmul_in_two_orders(side):
     return a.flip(1) @ b.flip(0), a @ b
 
 
-def dust_beside_ones(side):
+def residue_beside_ones(side):
     q = torch.linalg.qr(torch.randn(side, side)).Q
     return q.T @ q, q.double().T @ q.double()
 
@@ -54,7 +54,7 @@ def mostly_masked(side):
 
 @pytest.mark.dtypes("float32", "bfloat16")
 @pytest.mark.parametrize("side", [30, 300])
-@pytest.mark.parametrize("pair", [matmul_in_two_orders, dust_beside_ones, mostly_masked])
+@pytest.mark.parametrize("pair", [matmul_in_two_orders, residue_beside_ones, mostly_masked])
 def test_a_pass_copies_nothing_to_the_host(device, dtype, side, pair):
     actual, expected = (x.to(dtype).to(device) for x in pair(side))
     with HostCopies() as copies:
@@ -65,7 +65,7 @@ def test_a_pass_copies_nothing_to_the_host(device, dtype, side, pair):
 
 
 @pytest.mark.dtypes("float64", "float32", "bfloat16", "complex64")
-@pytest.mark.parametrize("pair", [matmul_in_two_orders, dust_beside_ones, mostly_masked])
+@pytest.mark.parametrize("pair", [matmul_in_two_orders, residue_beside_ones, mostly_masked])
 def test_the_report_is_the_same_as_on_the_cpu(device, dtype, pair):
     expected = pair(100)[1].to(dtype)
     actual = expected.clone()

@@ -64,7 +64,7 @@ def failure(f, *args, **options):
     return str(caught.value)
 
 
-def locked(f, dtype):
+def fixed_dtype(f, dtype):
     def kernel(x):
         if as_dtype(x.dtype).name != dtype:
             raise TypeError(f"this kernel takes only {dtype}")
@@ -82,14 +82,14 @@ def test_gross_errors_fail_at_any_size_and_slope(xp, mode, factor, size, slope):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("lock", [False, True])
-def test_every_dtype_both_ways(xp, dtype, lock):
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_every_dtype_both_ways(xp, dtype, is_fixed):
     x = xp.randn(20, 30, dtype=dtype)
     right, wrong = (xp.rule(xp.m.tanh, lambda x, k=k: 1 - xp.m.tanh(x) ** k) for k in (2, 4))
-    result = check_grads(locked(right, dtype) if lock else right, x)
-    assert result.dtype == (dtype if lock else "float64")
-    assert result.resolution < (0.2 if lock else 1e-6)
-    failure(locked(wrong, dtype) if lock else wrong, x)
+    result = check_grads(fixed_dtype(right, dtype) if is_fixed else right, x)
+    assert result.dtype == (dtype if is_fixed else "float64")
+    assert result.resolution < (0.2 if is_fixed else 1e-6)
+    failure(fixed_dtype(wrong, dtype) if is_fixed else wrong, x)
 
 
 def test_one_wrong_element_is_located(xp):
@@ -211,26 +211,28 @@ def test_saturated_attention(softmax_dtype, dtype, scale, seed, order):
     failure(lambda q, k, v: attention(q, k, v + 0.01 * v.detach(), softmax_dtype), *args, seed=seed)
 
 
-@pytest.mark.parametrize("inside", ["float64", "float32", "locked"])
+@pytest.mark.parametrize("inside", ["float64", "float32", "fixed-dtype"])
 def test_a_rule_that_is_wrong_only_at_large_arguments_fails(xp, inside):
     def softplus(threshold):
         f = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: xp.m.where(x > threshold, 1, 1 / (1 + xp.m.exp(-x))))
-        return {"float64": f, "float32": lambda x: f(xp.to(x, "float32")), "locked": locked(f, "float32")}[inside]
+        return {"float64": f, "float32": lambda x: f(xp.to(x, "float32")), "fixed-dtype": fixed_dtype(f, "float32")}[
+            inside
+        ]
 
     x = xp.array([-3, 0.5, 2, 7.5, 25])
     assert check_grads(softplus(20), x)
     assert "args[0][3] = 7.5" in failure(softplus(7), x)  # 0.06% off
 
 
-def test_one_lost_element_is_found_in_a_large_locked_function():
+def test_one_lost_element_is_found_in_a_large_fixed_dtype_function():
     x = (1 + torch.rand(140_000)).bfloat16() * torch.tensor([1, -1]).repeat(70_000)
     kept = torch.arange(len(x)) != 98_764
-    assert check_grads(locked(F.relu, "bfloat16"), x, modes="rev")
-    report = failure(locked(lambda x: torch.where(kept, x, x.detach()).relu(), "bfloat16"), x, modes="rev")
+    assert check_grads(fixed_dtype(F.relu, "bfloat16"), x, modes="rev")
+    report = failure(fixed_dtype(lambda x: torch.where(kept, x, x.detach()).relu(), "bfloat16"), x, modes="rev")
     assert "args[0][98764]" in report
 
 
-def test_a_saturated_softmax_that_is_locked_to_float32():
+def test_a_saturated_softmax_that_takes_only_float32():
     def softmax(share):
         class Op(torch.autograd.Function):
             @staticmethod
@@ -243,7 +245,7 @@ def test_a_saturated_softmax_that_is_locked_to_float32():
                 (y,) = ctx.saved_tensors
                 return g * y - share * y * (g * y).sum(-1, keepdim=True)
 
-        return locked(Op.apply, "float32")
+        return fixed_dtype(Op.apply, "float32")
 
     x = torch.tensor([[120, 103.2, -80, 40], [-60, 200, 183.5, 10], [90, -150, 73.4, 30]])
     assert check_grads(softmax(1), x)
@@ -252,7 +254,7 @@ def test_a_saturated_softmax_that_is_locked_to_float32():
 
 def test_a_rule_that_cancels_in_a_tail_passes(xp):
     softplus = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: 1 - 1 / (1 + xp.m.exp(x)))
-    assert check_grads(locked(softplus, "bfloat16"), xp.array([-20, -7, 1, 30], "bfloat16"))
+    assert check_grads(fixed_dtype(softplus, "bfloat16"), xp.array([-20, -7, 1, 30], "bfloat16"))
 
 
 def test_second_order(xp):
@@ -290,7 +292,7 @@ def test_a_stalled_accumulator_names_the_precision():
 
 def test_noise_as_large_as_the_signal_is_inconclusive(xp):
     with pytest.raises(InconclusiveCheck, match="accept float64"):
-        check_grads(locked(lambda x: 1e6 + xp.m.sin(x), "bfloat16"), xp.randn(8, dtype="bfloat16"))
+        check_grads(fixed_dtype(lambda x: 1e6 + xp.m.sin(x), "bfloat16"), xp.randn(8, dtype="bfloat16"))
 
 
 def test_calls_do_not_grow_with_size(xp):
