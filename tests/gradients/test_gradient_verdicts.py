@@ -215,9 +215,9 @@ def test_saturated_attention(softmax_dtype, dtype, scale, seed, order):
 def test_a_rule_that_is_wrong_only_at_large_arguments_fails(xp, inside):
     def softplus(threshold):
         f = xp.rule(lambda x: xp.m.logaddexp(x, 0 * x), lambda x: xp.m.where(x > threshold, 1, 1 / (1 + xp.m.exp(-x))))
-        return {"float64": f, "float32": lambda x: f(xp.to(x, "float32")), "fixed-dtype": fixed_dtype(f, "float32")}[
-            inside
-        ]
+        if inside == "float32":
+            return lambda x: f(xp.to(x, "float32"))
+        return f if inside == "float64" else fixed_dtype(f, "float32")
 
     x = xp.array([-3, 0.5, 2, 7.5, 25])
     assert check_grads(softplus(20), x)
