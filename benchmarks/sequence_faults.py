@@ -7,6 +7,7 @@ atol of 1e-3 in float32 and 5e-2 in bfloat16 that test suites tend to end up wit
 
 import argparse
 import collections
+import functools
 import itertools
 
 import torch
@@ -56,7 +57,7 @@ def cost():
         calls = []
         with model.register_forward_hook(lambda *_, calls=calls: calls.append(0)):
             check_causal(model, x)
-        check, forward = best_times([lambda m=model, x=x: check_causal(m, x), lambda m=model, x=x: m(x)])
+        check, forward = best_times(functools.partial(check_causal, model, x), functools.partial(model, x))
         rows.append([kind, dtype, "ids" if takes_ids else "embeddings", len(calls), f"{check / forward:.0f}"])
     print_table(["check_causal at 2,048 positions", "dtype", "on", "calls", "time in forward passes"], rows)
 
@@ -91,7 +92,8 @@ def main():
         + [share(count[name], count["cases"]) for name in ("ours", "default", "loose")]
         for (check, is_wrong), count in counts.items()
     ]
-    print_table(["check", "models", "ours", "by hand", "by hand, loosely"], rows)
+    if rows:
+        print_table(["check", "models", "ours", "by hand", "by hand, loosely"], rows)
     if "cost" in options.checks:
         cost()
 
