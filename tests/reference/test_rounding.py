@@ -380,5 +380,17 @@ def test_a_fused_attention_rounds_the_sum_that_its_backward_pass_subtracts(check
         check(F.scaled_dot_product_attention, args)
 
 
+def test_a_fused_attention_computes_large_scores_anew_in_its_backward_pass():
+    q = rebuild((1, 2, 63, 8), "float32", seed=4064582915, edits={207: 2.9239878446601155})
+    k = rebuild((1, 2, 128, 8), "float32", seed=3118862753, edits={94: -6.166986531424147, 1043: -2.0})
+    v = rebuild((1, 2, 128, 8), "float32", seed=3678816070, layout="channels_last")  # which takes another kernel
+    check_contract(F.scaled_dot_product_attention, (q, k, v))
+
+    def attention(q, k, v):
+        return (q @ k.mT / 8**0.5).softmax(-1) @ v
+
+    assert report(lambda q, k, v: attention(steeper(q, 1.001), k, v), attention, (q, k, v))[0] == "wrong"
+
+
 def test_a_zero_in_a_tail_is_no_overflow():
     assert report(F.gelu, torch.tensor([[-6.03]]), check=check_grads)[0] != "wrong"

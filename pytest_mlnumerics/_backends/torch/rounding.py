@@ -50,18 +50,22 @@ class TorchRounder(Rounder):
     def scaled(self, array: Any, factors: Array, noise: float) -> Any:
         return torch.addcmul(array, array, torch.from_numpy(factors).to(array.device), value=noise)
 
-    def _row_sum_error(self, incoming: torch.Tensor, axis: int, own: DType) -> Any:
+    def _row_sum_error(self, incoming: torch.Tensor, probabilities: torch.Tensor, axis: int, own: DType) -> Any:
         """A fused attention takes the sum that softmax's backward pass subtracts from its own rounded output.
 
         In that sum, terms of the size of the incoming gradient may have cancelled. With one key the output is exact.
         """
-        rows = self.cast(incoming, self.dtype_of(incoming).in_precision(FLOAT32)).square().mean(axis, True)
+        wide = self.dtype_of(incoming).in_precision(FLOAT32)
+        rows = self.cast(incoming, wide).square().mean(axis, True)
         terms = rows.maximum(rows.nanmedian() * (rows > 0)).sqrt()
         rounded_to = coarser(own, self.rounding.dtype)
-        dtype = rounded_to if incoming.shape[axis] > 1 else rounded_to.in_precision(FLOAT32)
+        accumulator = rounded_to.in_precision(FLOAT32)
+        # It also computes the scores anew, with other rounding. Their size is about half the range of the logarithms.
+        scores = -self.cast(probabilities, wide).log().nan_to_num(0, 0, 0).amin(axis, True) / 2
+        noise = (accumulator.eps * scores).clamp(min=noise_of(rounded_to if incoming.shape[axis] > 1 else accumulator))
         # A difference of two near values would have so few bits that it passed for exact.
         between_minus_one_and_one = self.moved(torch.full_like(terms, 2), 0.5) - 2
-        return terms * between_minus_one_and_one * noise_of(dtype)
+        return terms * between_minus_one_and_one * noise
 
     def _operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         name, tensors = op.__name__.partition(".")[0], [x for x in tree_leaves((args, kwargs)) if is_dense(x)]
@@ -97,8 +101,10 @@ class TorchRounder(Rounder):
                 total = new_args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
                 shift = total - self.moved(total, noise_of(self.dtype_of(args[0]).in_precision(FLOAT32)))
                 found[0] = found[0] + shift if name == "_log_softmax" else (found[0] * shift.exp()).clamp(max=1)
-            if name == "_softmax_backward_data" and args[0].ndim:
-                found[0] = found[0] + new_args[1] * self._row_sum_error(new_args[0], args[2], self.dtype_of(args[0]))
+            if name == "_softmax_backward_data" and args[0].ndim and args[0].numel():
+                incoming, probabilities, axis = new_args[:3]
+                error = self._row_sum_error(incoming, probabilities, axis, self.dtype_of(args[0]))
+                found[0] = found[0] + probabilities * error
             return found
 
         returned = call_user(op, *args, **kwargs)
