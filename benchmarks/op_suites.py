@@ -121,6 +121,19 @@ class Tally:
                 print(report.nodeid, message, sep="\n", file=sys.stderr, flush=True)
 
 
+def accumulator_errors():
+    """In plain torch: the RMS error of a weight's gradient over 512 rows in bfloat16, and that of rounding it once."""
+    torch.manual_seed(0)
+    for name, shapes in (("layer_norm", [(512, 64), (64,)]), ("conv1d", [(512, 4, 9), (4, 4, 3)])):
+        op, (x, w) = IN_TORCH[name][0], (torch.randn(shape).bfloat16() for shape in shapes)
+        incoming = torch.randn_like(op(x, w))
+        narrow, exact = (
+            torch.func.vjp(op, x.to(dtype), w.to(dtype))[1](incoming.to(dtype))[1]
+            for dtype in (torch.bfloat16, torch.float64)
+        )
+        yield [name, *(f"{(found - exact).norm() / exact.norm():.1%}" for found in (narrow, exact.bfloat16()))]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
@@ -140,6 +153,7 @@ def main():
     print_table(["tests of right ops: red", "tests of planted faults: red"], [list(red)])
     if seconds := [total / options.seeds for total in tally.seconds.values()]:
         print(f"CPU seconds for a right op: {statistics.median(seconds):.0f} in the median, {max(seconds):.0f} at most")
+    print_table(["torch's own gradient of", "error", "rounded once"], accumulator_errors())
 
 
 if __name__ == "__main__":
