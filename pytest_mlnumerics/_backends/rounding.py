@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
 _OPERAND_SHARE = 0.5  # of that noise. The result gets all of it, and the operands only show what cancels
+_PRODUCT_SHARE = 0.35  # of that noise for each of two factors, which is as much as rounding their product
+_SUMS_OF_PRODUCTS = re.compile(r"(add|badd)?(b?mm|mv)|dot(_general)?|convolution(_backward)?|conv_general_dilated")
 _LUCKY = 32  # elements, which may all be exact by luck in one sample and not in the next
 _FIRST_LOOK = 1024  # elements, which nearly always show that an array is not in some dtype
 _SHORTEST_TABLE = 1 << 16  # of random numbers, so that two small operations rarely get the same ones
@@ -48,6 +51,15 @@ class Rounding:
     def coarsest(self) -> DType:
         """float8 is only stored, and computed with in 16 bits."""
         return functools.reduce(coarser, (dtype for dtype in self.seen if not dtype.is_narrow), FLOAT64)
+
+    @property
+    def saw_sums_of_products(self) -> bool:
+        return any(_SUMS_OF_PRODUCTS.fullmatch(name) for _, name in self.exactness)
+
+    def rounds_products(self, operation: Operation) -> bool:
+        """A 16-bit kernel may multiply and then sum, or add two halves of the sum, where a matmul rounds only once."""
+        is_narrow = self.dtype.eps > FLOAT32.eps and self.pointwise and self.only is None
+        return is_narrow and not operation.is_constant and bool(_SUMS_OF_PRODUCTS.fullmatch(operation.name))
 
 
 class Operation(NamedTuple):
@@ -179,6 +191,8 @@ class Rounder:
                 noise = (
                     noise_of(narrow) if is_narrowed else noise_of(coarser(own, narrow).in_precision(FLOAT32)) * share
                 )
+                if self.rounding.rounds_products(operation):
+                    noise = max(noise, noise_of(self.rounding.dtype) * _PRODUCT_SHARE)
                 x = self.moved(self.cast(x, held.in_precision(FLOAT32)), noise)
             operands.append(self.cast(x, held))
         found = attempt(operation.rerun, operands, accumulator)

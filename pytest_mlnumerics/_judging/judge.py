@@ -138,7 +138,8 @@ def _sample_reference(budgets: _Budgets, expected: Expectation, standard: Standa
     missing = _sample(budgets, functools.partial(sampler, own))
     given = as_dtype("bfloat16") if standard.working.is_narrow else standard.working
     precision = standard.precision or coarser(given, own.coarsest)
-    if not any(is_opaque.values()) and all(dtype.eps >= precision.eps for dtype in own.seen):
+    hides_roundings = any(is_opaque.values()) or (own.saw_sums_of_products and precision.eps > FLOAT32.eps)
+    if not hides_roundings and all(dtype.eps >= precision.eps for dtype in own.seen):
         return {}
     # A kernel with a float32 result may feed 16-bit operands to a matmul, but has no reason to round the rest.
     wider = [key for key in missing if baseline and 0 < baseline[key.plain].dtype.eps < precision.eps]

@@ -392,5 +392,19 @@ def test_a_fused_attention_computes_large_scores_anew_in_its_backward_pass():
     assert report(lambda q, k, v: attention(steeper(q, 1.001), k, v), attention, (q, k, v))[0] == "wrong"
 
 
+def test_a_matmul_may_round_its_products_or_two_halves_but_not_a_long_accumulator():
+    def in_parts(count):
+        return lambda a, b: sum(x @ y for x, y in zip(a.chunk(count, 1), b.chunk(count), strict=True))
+
+    def multiplied_and_summed(a, b):
+        return (a[:, :, None] * b).sum(1)
+
+    kernels = multiplied_and_summed, in_parts(2), in_parts(64)
+    for _ in range(4):
+        a, b = bf16(32, 128), bf16(128, 48)
+        a[3, 1], a[3, 126] = 90, -80  # which cancel in some columns
+        assert verdicts(kernels, torch.matmul, (a, b), grads=False) == ["right", "right", "wrong"]
+
+
 def test_a_zero_in_a_tail_is_no_overflow():
     assert report(F.gelu, torch.tensor([[-6.03]]), check=check_grads)[0] != "wrong"
