@@ -6,6 +6,7 @@ docs/error-model.md gives the steps in words.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -32,7 +33,8 @@ _NEAR = 1.25  # times its bound. The largest of twice as many samples is often t
 _MOST_SAMPLES = 32  # after which one such flip in 100,000 has not shown
 NARROW_RMS = 4  # eps. A right kernel that rounds a few times where the reference does not stays within it
 _LOST = GROSS / 4  # an error of 400,000 float32 eps is no loss of digits, but the residue of a zero
-_ZERO_SAMPLES = 8  # since a result of one element may be lucky in a few
+_LUCKY_SAMPLES = 8  # since a result of few elements may be lucky in some
+_FEW_ELEMENTS = 8
 
 
 def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
@@ -130,7 +132,10 @@ def _sample_reference(budgets: _Budgets, expected: Expectation, standard: Standa
     def sampler(rounding: Rounding, keys: Collection[Key], seed: int) -> Results:
         visible = [key for key in keys if not is_opaque.get(key)]
         found = run.sample(visible, rounding, seed) if visible else {}
-        is_opaque.update({key: _is_opaque(key, found, baseline, expected) for key in found.keys() - is_opaque.keys()})
+        for key in found.keys() - is_opaque.keys():
+            retries = range(_LUCKY_SAMPLES * (found[key].values.size <= _FEW_ELEMENTS))
+            others = (run.sample([key], rounding, _MOST_SAMPLES + 1 + retry) for retry in retries)
+            is_opaque[key] = all(_is_opaque(key, x, baseline, expected) for x in itertools.chain([found], others))
         if opaque := [key for key in keys if is_opaque.get(key)]:  # it is one operation, so its operands move
             found |= wide.moved(coarser(rounding.dtype, accumulator), seed).sample(opaque, None, seed)
         return found
@@ -151,6 +156,8 @@ def _sample_reference(budgets: _Budgets, expected: Expectation, standard: Standa
 
 def _is_opaque(key: Key, sample: Results, baseline: Results, expected: Expectation) -> bool:
     """Whether rounding happened where no sample can see it, as in NumPy or in a Triton kernel."""
+    if key not in sample:
+        return True
     plain, truth = (widen((baseline or expected.truth)[key].values), widen(expected.truth[key].values))
     is_exact = bool(baseline and expected.run.precision) and np.array_equal(plain, truth, equal_nan=True)
     return not is_exact and np.array_equal(widen(sample[key].values), plain, equal_nan=True)
@@ -191,7 +198,7 @@ def _zeros(budgets: _Budgets, run: Run) -> set[Key]:
     """The results that are zero but for the truth's own rounding, and the derivatives that even float32 loses."""
     zeros = {key for key, budget in budgets.items() if isinstance(budget, Budget) and budget.is_zero}
     in_float32, rounding = replace(run, precision=run.precision and FLOAT32), Rounding(breaks_ties=False)
-    for seed in range(_ZERO_SAMPLES):  # the first is a plain run, which is nearly always enough
+    for seed in range(_LUCKY_SAMPLES):  # the first is a plain run, which is nearly always enough
         derivatives = {key.plain for key in budgets.keys() - zeros if key.is_derivative}
         others = {key.plain for key in budgets.keys() - zeros} - derivatives
         found = in_float32.sample(derivatives, rounding if seed else None, seed) if derivatives else {}

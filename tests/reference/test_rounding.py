@@ -406,5 +406,18 @@ def test_a_matmul_may_round_its_products_or_two_halves_but_not_a_long_accumulato
         assert verdicts(kernels, torch.matmul, (a, b), grads=False) == ["right", "right", "wrong"]
 
 
+def test_a_sample_that_equals_the_plain_run_by_luck_does_not_hide_the_reference():
+    def other_order(x, w):
+        return x * w / (x * x + 1e-6).sqrt()
+
+    def reference(x, w):
+        return F.rms_norm(x, w.shape, w, 1e-6)
+
+    for value in torch.linspace(0.2, 0.5, 60):  # with one column, the two terms of the gradient nearly cancel
+        args = value.reshape(1, 1), value.reshape(1)
+        assert report(other_order, reference, args)[0] == "right"
+    assert report(lambda x, w: x * w / (x * x + 1e-6).sqrt().detach(), reference, args)[0] == "wrong"
+
+
 def test_a_zero_in_a_tail_is_no_overflow():
     assert report(F.gelu, torch.tensor([[-6.03]]), check=check_grads)[0] != "wrong"
