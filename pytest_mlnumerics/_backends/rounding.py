@@ -43,6 +43,8 @@ class Rounding:
     only: DType | None = None  # or only for the operations in this dtype
     breaks_ties: bool = True  # either way, as another kernel may
     narrow_attention: bool = False  # whether a fused attention rounds inside to its arguments' dtype, as kernels do
+    keeps_losses: bool = False  # whether a 16-bit operation keeps its own error, where that is more than a rounding
+    lossy: set[str] = field(default_factory=set)  # the operations that did
     exactness: dict[tuple[int, str], Exactness] = field(default_factory=dict)  # found once for the whole series
     sums: dict[tuple[int, str], Any] = field(default_factory=dict)  # as the last sample had them
     seen: set[DType] = field(default_factory=set)  # the dtypes in which the function computed on its arguments
@@ -142,6 +144,9 @@ class Rounder:
         for index in floats:
             is_alike = near is not None and near[index].shape == results[index].shape
             exact = near[index] if near and is_alike else results[index]
+            if self.rounding.keeps_losses and self._is_lossy(results[index], exact):
+                self.rounding.lossy.add(operation.name)
+                exact = results[index]
             results[index] = self._stored(exact, results[index], self._target(operation, dtypes[index]))
         return results
 
@@ -153,6 +158,11 @@ class Rounder:
         before, self.rounding.sums[key] = self.rounding.sums.get(key, now), now
         is_noise = before.shape == now.shape and bool(abs(now - before).sum() > abs(now).sum() / 2)
         return is_noise and bool(self._rng.integers(2))
+
+    def _is_lossy(self, result: Any, exact: Any) -> bool:
+        """Whether a 16-bit operation lost more than one rounding can, as it does if it sums in 16 bits."""
+        eps = self.dtype_of(result).eps
+        return eps > FLOAT32.eps and bool(abs(result - exact).sum() > eps / 2 * abs(exact).sum())
 
     def _target(self, operation: Operation, own: DType) -> DType:
         rounding = self.rounding

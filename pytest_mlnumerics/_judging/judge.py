@@ -48,6 +48,9 @@ def judge(ours: Results, expected: Expectation, standard: Standard) -> Findings:
     elif doubtful:
         narrowed = _sample_reference(doubtful, expected, standard)
     verdicts = {key: _verdict(found, narrowed.get(key), standard) for key, found in findings.items()}
+    if expected.baseline and not expected.is_f and standard.working.eps > FLOAT32.eps:
+        suspects = {key: findings[key] for key in doubtful if verdicts[key] is Verdict.WRONG}
+        verdicts |= _with_shared_losses(suspects, expected.run, standard)
     wrong = [key for key in doubtful if verdicts[key] is Verdict.WRONG]
     if not expected.is_f and all(key.is_derivative for key in wrong):
         verdicts |= dict.fromkeys(_tied({key: doubtful[key] for key in wrong}, expected.run), Verdict.TIE)
@@ -161,6 +164,27 @@ def _is_opaque(key: Key, sample: Results, baseline: Results, expected: Expectati
     plain, truth = (widen((baseline or expected.truth)[key].values), widen(expected.truth[key].values))
     is_exact = bool(baseline and expected.run.precision) and np.array_equal(plain, truth, equal_nan=True)
     return not is_exact and np.array_equal(widen(sample[key].values), plain, equal_nan=True)
+
+
+def _with_shared_losses(suspects: Findings, run: Run, standard: Standard) -> dict[Key, Verdict]:
+    """New verdicts where f shares an operation with the reference that sums in 16 bits, as torch's layer norm does.
+
+    A kernel that sums in float32 gains nothing by that operation's error, since its own does not go with it.
+    """
+    budgets = {key: x.budget for key, x in suspects.items() if isinstance(x.budget, Budget)}
+    shared = {key: budget for key, budget in budgets.items() if budget.follows_baseline()}
+    run, rounding = replace(run, precision=None), Rounding(keeps_losses=True)
+    if shared:
+        run.sample({key.plain for key in shared}, rounding, 0)
+    if not rounding.lossy:
+        return {}
+    missing = _sample(dict(shared), lambda keys, seed: run.sample(keys, rounding, seed))
+    return {  # a larger loss could hide a fault, such as a lost row
+        key: _verdict(suspects[key], None, standard)
+        if shared[key].rms_error() <= NARROW_RMS * standard.working.eps
+        else Verdict.SHARED_BIAS
+        for key in shared.keys() - missing.keys()
+    }
 
 
 def _tied(budgets: _Budgets, run: Run) -> set[Key]:

@@ -136,6 +136,11 @@ class Budget:
         """That of a run of the reference, from the probes."""
         return self._share(self._probe(values))
 
+    def follows_baseline(self) -> bool:
+        """Whether our errors go with the baseline's, by three times as much as chance makes them."""
+        products = (self._ours.conj() * self._baseline).real
+        return bool(products.sum() > 3 * np.linalg.norm(products))
+
     def is_under(self, values: Array) -> bool:
         """Whether the truth is smaller, as a whole, than another result of the reference."""
         return self._share(self._probed + self._probe(values)) > 1

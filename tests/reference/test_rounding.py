@@ -421,3 +421,32 @@ def test_a_sample_that_equals_the_plain_run_by_luck_does_not_hide_the_reference(
 
 def test_a_zero_in_a_tail_is_no_overflow():
     assert report(F.gelu, torch.tensor([[-6.03]]), check=check_grads)[0] != "wrong"
+
+
+def scaled_layer_norm(x, weight):
+    return F.layer_norm(x * 1.43, weight.shape, weight)
+
+
+def twice_scaled_layer_norm(x, weight):
+    return F.layer_norm(x * 1.1 * 1.3, weight.shape, weight)
+
+
+def losing_the_last_row(f):
+    return lambda x, weight: torch.cat([f(x[:-1], weight), f(x[-1:], weight.detach())])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_operation_that_sums_in_16_bits_on_both_sides_is_no_fault(seed):
+    """On the CPU, torch's layer norm sums its weight's gradient so."""
+    torch.manual_seed(seed)
+    kernels = scaled_layer_norm, losing_the_last_row(scaled_layer_norm)
+    assert verdicts(kernels, twice_scaled_layer_norm, (bf16(256, 768), bf16(768))) == ["right", "wrong"]
+
+
+def test_a_lost_row_does_not_pass_where_the_references_16_bit_sum_loses_more():
+    torch.manual_seed(0)
+    args = bf16(2048, 512), bf16(512)
+    in_float32 = upcast(scaled_layer_norm)
+    kernels = in_float32, losing_the_last_row(in_float32)
+    assert verdicts(kernels, twice_scaled_layer_norm, args) == ["right", "wrong"]
+    assert report(losing_the_last_row(scaled_layer_norm), twice_scaled_layer_norm, args)[0] != "right"
