@@ -169,7 +169,7 @@ def _is_opaque(key: Key, sample: Results, baseline: Results, expected: Expectati
 def _with_shared_losses(suspects: Findings, run: Run, standard: Standard) -> dict[Key, Verdict]:
     """New verdicts where f shares an operation with the reference that sums in 16 bits, as torch's layer norm does.
 
-    A kernel that sums in float32 gains nothing by that operation's error, since its own does not go with it.
+    Errors that go with the reference's are the sign of that. Without it, a float32 sum could lose a row and pass.
     """
     budgets = {key: x.budget for key, x in suspects.items() if isinstance(x.budget, Budget)}
     shared = {key: budget for key, budget in budgets.items() if budget.follows_baseline()}
