@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import time
@@ -32,6 +33,8 @@ class _Check:
 
 
 _running: list[_Check] = []
+# The "calls" of user code and the "samples" of rounding that this process has made. The benchmarks record both.
+work_done = collections.Counter[str]()
 
 
 def titled(check: str, err_msg: Any) -> str:
@@ -67,6 +70,7 @@ def begin_run(undo: Callable[[], None]) -> None:
         return
     check = _running[-1]
     check.runs += 1
+    work_done["calls"] += 1
     check.undo[undo] = None
     _apply_settings(check)  # the function may have loaded a framework, or its compiler
     if (seconds := time.monotonic() - check.start) > _PATIENCE:

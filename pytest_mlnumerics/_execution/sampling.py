@@ -12,6 +12,7 @@ from .. import _backends
 from .._backends.rounding import Rounder, Rounding, noise_of
 from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType, widen
 from .._core.exceptions import Unsupported, attempt
+from .checking import work_done
 from .keys import Key, Kind, Results, change
 from .leaves import Leaf
 from .program import Program
@@ -37,6 +38,7 @@ class Run:
 
     def sample(self, keys: Collection[Key], rounding: Rounding | None, seed: int) -> Results:
         """A function whose operations cannot be seen runs as it is. One that raises gives no results."""
+        work_done["samples"] += 1
         rounder = rounding and _backends.rounder(self.program.framework)(rounding, seed)
         for candidate in dict.fromkeys((rounder, None)):
             if not isinstance(found := attempt(self.results, keys, candidate), Unsupported):

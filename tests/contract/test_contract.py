@@ -19,9 +19,8 @@ ALL = {"batch_axis": (0, None), "large_offsets": True}
 def kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         pytest.importorskip("triton")
-        yield pytest.importorskip("faulty_kernels")
+        yield pytest.importorskip("benchmarks.subjects.faulty_kernels")
 
 
 def arguments():

@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-import rank_steps
+from benchmarks.subjects import rank_steps
 import torch
 import torch.distributed as dist
 

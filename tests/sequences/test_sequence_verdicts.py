@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sequence_models import FAULTS, RIGHT, VOCABULARY, WIDTH, WINDOW, Decoder
+from benchmarks.subjects.sequence_models import FAULTS, RIGHT, VOCABULARY, WIDTH, WINDOW, Decoder
 
 from pytest_mlnumerics import InconclusiveCheck, check_causal, check_incremental, check_packing, check_padding
 

@@ -12,6 +12,7 @@ import numpy as np
 from ..._backends import NUMPY, owner
 from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, coarser
 from ..._core.exceptions import call_user
+from ..._execution.checking import work_done
 from ..._execution.leaves import Leaf
 from ..._numerics.grids import Blocks, nearest
 
@@ -86,6 +87,7 @@ class Quantizer:
     def __call__(self, x: Array) -> Quantized:
         __tracebackhide__ = True
         x, blocks = self.like.dtype.store(x), Blocks.of(x.shape, self.block)
+        work_done["calls"] += 1
         returned = call_user(self.function, self.like.array(self.like.backend, x))
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             found = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__

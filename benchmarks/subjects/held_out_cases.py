@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from hard_cases import ALL, F16, F32, HALF, plain_attention, randn, sdpa, up
+
+from .hard_cases import ALL, F16, F32, HALF, plain_attention, randn, sdpa, up
 
 
 def welford_norm(x):

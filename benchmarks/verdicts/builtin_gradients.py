@@ -1,24 +1,24 @@
 """False alarms of check_grads on the functions and layers of torch.nn and jax.nn, in float32.
 
-Each is checked on 20 seeds, at second order where it has a second derivative. An argument sets the seeds.
+Each is checked on two seeds, at second order where it has a second derivative.
 """
 
-import collections
-import concurrent.futures
-import itertools
-import multiprocessing
-import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tables import print_table, share
 from torch import nn
 
-from pytest_mlnumerics import InconclusiveCheck, check_grads
+from pytest_mlnumerics import check_grads
 
+from ..harness.cases import PASS, case
+from ..harness.tables import count_of, grouped, verdicts
+
+SEEDS = 2
+WITHOUT_SECOND_DERIVATIVE = ("torch hardsigmoid",)
 jitted_attention = jax.jit(jax.nn.dot_product_attention)  # op by op, its second order takes minutes
 ROWS, IMAGES, SEQUENCE = [(4, 6)], [(2, 4, 6, 6)], [(3, 2, 4)]
 TORCH_ACTIVATIONS = (
@@ -61,38 +61,23 @@ CASES = {
 }
 
 
-def run_case(name, seed):
-    """The highest order that the function has, and the verdict there."""
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    rng = np.random.default_rng(seed)
+def declare(name):
     build, shapes = CASES[name]
     as_array = torch.from_numpy if name.startswith("torch") else jnp.asarray
-    f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
-    for order in (2, 1):
-        try:
-            check_grads(f, args, order, seed=seed)
-            return order, "pass"
-        except AssertionError as error:
-            if order == 1 or "does not support" not in str(error):
-                print(f"{name}, seed {seed}: {error}", flush=True)
-                return order, "inconclusive" if isinstance(error, InconclusiveCheck) else "fail"
+    order = 1 if name in WITHOUT_SECOND_DERIVATIVE else 2
+    for seed in range(SEEDS):
+        torch.manual_seed(seed)
+        rng = np.random.default_rng(seed)
+        f, args = build(), [as_array(2 * rng.standard_normal(shape, np.float32)) for shape in shapes]
+        case(f"order {order}", f"seed {seed}", expected=PASS, check=partial(check_grads, f, args, order, seed=seed))
 
 
-def main():
-    runs = list(itertools.product(CASES, range(int(sys.argv[1]) if sys.argv[1:] else 20)))
-    groups = collections.defaultdict(list)
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for (name, _), (order, verdict) in zip(runs, pool.map(run_case, *zip(*runs, strict=True)), strict=True):
-            groups[name.split()[0], order].append((name, verdict))
-    rows = []
-    for group, outcomes in sorted(groups.items()):
-        names, verdicts = zip(*outcomes, strict=True)
-        rows.append([*group, len(set(names)), *(share(verdicts.count(v), len(verdicts)) for v in ("pass", "fail"))])
-        if group[1] == 1:
-            print("no second derivative:", ", ".join(dict.fromkeys(names)))
-    print_table(["framework", "highest order", "functions", "passes", "false alarms"], rows)
+def groups():
+    return {tuple(name.split()): partial(declare, name) for name in CASES}
 
 
-if __name__ == "__main__":
-    main()
+def tables(outcomes):
+    table = [["from", "functions and layers", "checks that pass"]]
+    for framework, own in grouped(outcomes, lambda outcome: outcome.group[0]).items():
+        table.append([f"`{framework}.nn`", len(own) // SEEDS, count_of(PASS, verdicts(own, PASS))])
+    return {"built-in gradients": table}

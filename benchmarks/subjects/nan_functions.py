@@ -1,95 +1,81 @@
-"""Where a NaN or an infinity began: check_finite beside torch's detect_anomaly and jax_debug_nans.
-
-The right line is marked `# origin`. Lines marked `# decoy` make such values on purpose. A peer is right if its message,
-its warnings or the innermost line of its traceback in this file is the marked line.
-"""
-
-import inspect
-import re
-import traceback
-import warnings
-from pathlib import Path
+"""Functions that make a NaN or an infinity at the line marked `# origin`. A `# decoy` line makes one on purpose."""
 
 import jax
 import jax.numpy as jnp
 import torch
 import torch.nn.functional as F
-from tables import print_table, share
-from verdicts import verdict
 
-from pytest_mlnumerics import check_finite
-
-CASES = []
+FUNCTIONS = []
 X, EMPTY_ROW = [[0.0, 1.0, 2.0], [-1.0, 3.0, 600.0]], [[True, False, True], [False, False, False]]
 
 
-def case(framework, dtype="float32"):
+def runs_in(framework, dtype="float32"):
     def register(function):
         x = torch.tensor(X, dtype=getattr(torch, dtype)) if framework == "torch" else jnp.array(X, dtype)
-        CASES.append((framework, function, x))
+        FUNCTIONS.append((framework, function, x))
         return function
 
     return register
 
 
-@case("torch")
+@runs_in("torch")
 def log_of_a_negative(x):
     y = x.log()  # origin
     return (2 * y).sum(-1)
 
 
-@case("torch")
+@runs_in("torch")
 def zero_over_zero(x):
     y = x / x.abs()  # origin
     return y.tanh()
 
 
-@case("torch")
+@runs_in("torch")
 def naive_softmax(x):
     weights = x.exp()  # origin
     return weights / weights.sum(-1, keepdim=True)
 
 
-@case("torch", "float16")
+@runs_in("torch", "float16")
 def squares_in_half_precision(x):
     squares = x * x  # origin
     return squares / squares.mean()
 
 
-@case("torch")
+@runs_in("torch")
 def a_fully_masked_row(x):
     logits = x.masked_fill(~torch.tensor(EMPTY_ROW), -torch.inf)  # decoy
     weights = logits.softmax(-1)  # origin
     return weights @ x.T
 
 
-@case("torch")
+@runs_in("torch")
 def slope_of_sqrt_at_zero(x):
     size = x.abs()
     root = size.sqrt()  # origin
     return root.sum()
 
 
-@case("torch")
+@runs_in("torch")
 def the_branch_that_where_drops(x):
     logs = x.abs().log()  # origin
     return torch.where(x == 0, 0, logs)
 
 
-@case("torch")
+@runs_in("torch")
 def a_cleaned_nan_before_the_real_one(x):
     cleaned = x.sqrt().nan_to_num()  # decoy
     return (cleaned - 1).log()  # origin
 
 
-@case("torch")
+@runs_in("torch")
 def a_nan_that_is_sliced_away(x):
     first = (x + 0.5).log()  # decoy
     second = (x - 1.5).sqrt()  # origin
     return torch.cat([first, second])[2:]
 
 
-@case("torch")
+@runs_in("torch")
 def a_mask_from_a_logarithm(x):
     mask = torch.tensor([1.0, 0.0, 1.0]).log()  # decoy
     logits = x / 600 + mask
@@ -97,40 +83,40 @@ def a_mask_from_a_logarithm(x):
     return (weights + x).sqrt()  # origin
 
 
-@case("torch")
+@runs_in("torch")
 def a_matmul_under_autocast(x):
     with torch.autocast("cpu", torch.float16):
         scores = x @ x.T  # origin
         return scores.softmax(-1)
 
 
-@case("torch")
+@runs_in("torch")
 def a_cast_of_a_fill(x):
     bias = torch.full_like(x, -1e9)
     narrow = bias.half()  # origin
     return (x.half() + narrow).softmax(-1)
 
 
-@case("torch")
+@runs_in("torch")
 def in_place(x):
     y = x.clone()
     y[1].div_(y[0])  # origin
     return y.mul_(2)
 
 
-@case("torch")
+@runs_in("torch")
 def slope_of_acos_at_one(x):
     cosines = x.clamp(-1, 1)
     return cosines.acos()  # origin
 
 
-@case("torch")
+@runs_in("torch")
 def deviation_of_one_element(x):
     column = F.relu(x)[:, :1]
     return x / column.std(-1, keepdim=True)  # origin
 
 
-@case("torch")
+@runs_in("torch")
 def a_recurrence_that_explodes(x):
     state = x
     for _ in range(6):
@@ -144,26 +130,26 @@ def opaque_kernel(x: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(x.detach().numpy() * float("inf"))
 
 
-@case("torch")
+@runs_in("torch")
 def an_opaque_kernel(x):
     y = opaque_kernel(x + 1)  # origin
     return y.sum()
 
 
-@case("jax")
+@runs_in("jax")
 def jax_log_of_a_negative(x):
     y = jnp.log(x)  # origin
     return (2 * y).sum(-1)
 
 
-@case("jax")
+@runs_in("jax")
 @jax.jit
 def inside_jit(x):
     weights = jnp.exp(x)  # origin
     return weights / weights.sum(-1, keepdims=True)
 
 
-@case("jax")
+@runs_in("jax")
 def inside_scan(x):
     def step(state, row):
         state = state + row
@@ -172,7 +158,7 @@ def inside_scan(x):
     return jax.lax.scan(step, jnp.full(3, 0.5), x)[1]
 
 
-@case("jax")
+@runs_in("jax")
 def inside_cond(x):
     def steep(x):
         return x**20  # origin
@@ -180,39 +166,39 @@ def inside_cond(x):
     return jax.lax.cond(x.sum() > 0, steep, jnp.sin, x)
 
 
-@case("jax")
+@runs_in("jax")
 def jax_fully_masked_row(x):
     logits = jnp.where(jnp.array(EMPTY_ROW), x, -jnp.inf)  # decoy
     weights = jax.nn.softmax(logits)  # origin
     return weights @ x.T
 
 
-@case("jax")
+@runs_in("jax")
 def slope_of_a_norm_at_zero(x):
     rows = x * jnp.array([[0.0], [1.0]])
     return jnp.linalg.norm(rows, axis=-1)  # origin
 
 
-@case("jax")
+@runs_in("jax")
 @jax.jit
 def jax_branch_that_where_drops(x):
     roots = jnp.sqrt(x - 0.5)  # origin
     return jnp.where(x > 0.5, roots, 0)
 
 
-@case("jax")
+@runs_in("jax")
 def jax_cleaned_nan_before_the_real_one(x):
     cleaned = jnp.nan_to_num(jnp.sqrt(x))  # decoy
     return jnp.log(cleaned - 1)  # origin
 
 
-@case("jax", "float16")
+@runs_in("jax", "float16")
 def jax_squares_in_half_precision(x):
     squares = x * x  # origin
     return squares / squares.mean()
 
 
-@case("jax")
+@runs_in("jax")
 def slope_inside_scan(x):
     def step(state, row):
         root = jnp.sqrt(jnp.abs(row))  # origin
@@ -221,58 +207,8 @@ def slope_inside_scan(x):
     return jax.lax.scan(step, jnp.zeros(3), x)[0]
 
 
-@case("jax")
+@runs_in("jax")
 def a_matrix_that_is_not_positive_definite(x):
     gram = x @ x.T - 10 * jnp.eye(2)
     factor = jnp.linalg.cholesky(gram)  # origin
     return factor.sum()
-
-
-def right_line(function):
-    lines, first = inspect.getsourcelines(inspect.unwrap(function))
-    return first + next(number for number, line in enumerate(lines) if line.rstrip().endswith("# origin"))
-
-
-def our_line(function, x):
-    report = verdict(lambda: check_finite(function, x))[1]
-    found = re.search(rf"began at: {Path(__file__).name}:(\d+)", report)
-    return found and int(found[1]), report
-
-
-def peers_lines(framework, function, x):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            if framework == "torch":
-                with torch.autograd.detect_anomaly():
-                    function(x.clone().requires_grad_()).sum().backward()
-            else:
-                with jax.debug_nans(), jax.debug_infs():
-                    jax.grad(lambda x: function(x).sum())(x)
-        except Exception as error:
-            frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == __file__]
-            texts = (
-                re.findall(rf'{Path(__file__).name}(?:", line |:)(\d+)', str(w))
-                for w in (error, *(c.message for c in caught))
-            )
-            return {frames[-1], *(int(lines[-1]) for lines in texts if lines)}
-    return set()
-
-
-def main():
-    rows = []
-    for wanted, peer in (("torch", "detect_anomaly"), ("jax", "jax_debug_nans and jax_debug_infs")):
-        cases, ours, theirs = [found for found in CASES if found[0] == wanted], 0, 0
-        for framework, function, x in cases:
-            line, report = our_line(function, x)
-            ours += line == right_line(function)
-            theirs += right_line(function) in peers_lines(framework, function, x)
-            print(
-                "ok  " if line == right_line(function) else "MISS", function.__name__, report.partition("\n")[2].strip()
-            )
-        rows.append([wanted, share(ours, len(cases)), f"{peer}: {share(theirs, len(cases))}"])
-    print_table(["framework", "check_finite", "the peer"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -5,16 +5,18 @@ from the right one where that is finite. Further bugs need structured inputs, an
 without a strategy for those.
 """
 
-import sys
+from functools import partial
 
 import hypothesis.extra.numpy as hnp
 import numpy as np
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from tables import print_table
 
 from pytest_mlnumerics.strategies import indices, masks, offsets, operands, shapes, tensors
+
+from ..harness.cases import FAIL, case
+from ..harness.drawing import examples
+from ..harness.tables import count_of, verdicts
 
 SEEDS, EXAMPLES = 10, 100
 
@@ -186,19 +188,6 @@ def from_hypothesis(draw):
     return torch.from_numpy(x), torch.from_numpy(rows)
 
 
-def drawn(strategy, number):
-    found = []
-
-    @seed(number)
-    @settings(max_examples=EXAMPLES, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(strategy)
-    def collect(example):
-        found.append(example)
-
-    collect()
-    return found
-
-
 def from_randn(number):
     torch.manual_seed(number)
     sides = torch.randint(1, 130, (EXAMPLES, 2)).tolist()
@@ -211,32 +200,40 @@ def shows_bug(right, wrong, example):
     return not close
 
 
-def structured_rows(seeds):
-    for name, ((strategy, usual), *op) in STRUCTURED.items():
-        torch.manual_seed(0)
-        runs = [[drawn(strategy, number) for number in seeds], [[usual() for _ in range(EXAMPLES)] for _ in seeds]]
-        yield [name, *(sum(any(shows_bug(*op, (x,)) for x in run) for run in by_seed) for by_seed in runs)]
+def assert_no_bug_shows(right, wrong, inputs):
+    assert not any(shows_bug(right, wrong, example) for example in inputs)
 
 
-def main():
-    sources = {
-        "our strategies": lambda number: drawn(ours(), number),
-        "hypothesis.extra.numpy": lambda number: drawn(from_hypothesis(), number),
-        "randn, random sizes": from_randn,
-    }
-    first = int(sys.argv[1]) if sys.argv[1:] else 0
-    print_table(
-        [f"seeds of {SEEDS} that find", "our strategies", "the usual inputs"],
-        structured_rows(range(first, first + SEEDS)),
-    )
-    runs = [[source(number) for number in range(first, first + SEEDS)] for source in sources.values()]
-    rows = [
-        [name, *(sum(any(shows_bug(*op, example) for example in run) for run in by_seed) for by_seed in runs)]
-        for name, op in OPS.items()
-    ]
-    totals = [f"{sum(column) / (SEEDS * len(OPS)):.0%}" for column in list(zip(*rows, strict=True))[1:]]
-    print_table([f"seeds of {SEEDS} that find", *sources], [*rows, ["all", *totals]])
+def declare_plain(seed):
+    our_inputs = examples(ours(), EXAMPLES, seed)
+    other_inputs = {"hypothesis": examples(from_hypothesis(), EXAMPLES, seed), "randn": from_randn(seed)}
+    for name, op in OPS.items():
+        peers = {peer: partial(assert_no_bug_shows, *op, inputs) for peer, inputs in other_inputs.items()}
+        case(name, expected=FAIL, check=partial(assert_no_bug_shows, *op, our_inputs), peers=peers)
 
 
-if __name__ == "__main__":
-    main()
+def declare_structured(name):
+    (strategy, usual), *op = STRUCTURED[name]
+    for seed in range(SEEDS):
+        our_inputs = [(x,) for x in examples(strategy, EXAMPLES, seed)]
+        peers = {"by hand": partial(assert_no_bug_shows, *op, [(usual(),) for _ in range(EXAMPLES)])}
+        case(f"seed {seed}", expected=FAIL, check=partial(assert_no_bug_shows, *op, our_inputs), peers=peers)
+
+
+def groups():
+    plain = {("plain", f"seed {seed}"): partial(declare_plain, seed) for seed in range(SEEDS)}
+    return plain | {("structured", name): partial(declare_structured, name) for name in STRUCTURED}
+
+
+def tables(outcomes):
+    table = [["bugs", "inputs", "runs that find the bug"]]
+    for kind, peer, title in (
+        ("plain", None, '`tensors(values="edge", layout="any")`'),
+        ("plain", "hypothesis", "`hypothesis.extra.numpy.arrays`"),
+        ("plain", "randn", "`randn` at random sizes"),
+        ("structured", None, "our strategies"),
+        ("structured", "by hand", "the usual hand-made inputs"),
+    ):
+        own = [outcome for outcome in outcomes if outcome.group[0] == kind]
+        table.append([kind, title, count_of(FAIL, verdicts(own, FAIL, peer))])
+    return {"strategies": table}

@@ -1,24 +1,22 @@
 """The sequence checks on every causal language model in transformers that builds in a tiny configuration.
 
 Each has random weights, runs in float32 on two rows of 16 ids, and has a window of 6 where it has one. A model that
-takes position ids gets them from the mask. Each failure is then repeated without the checks, by comparing two calls in
-plain torch, and counts as the model's own behaviour if they differ by over 100 times float32's rounding.
+takes position ids gets them from the mask. The expected verdict comes from comparing two calls in plain torch: the
+model lacks a property if they differ by over 100 times float32's rounding.
 """
 
-import argparse
-import collections
 import contextlib
 import functools
 import inspect
-import warnings
 
 import torch
 import transformers
-from tables import print_table
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from verdicts import verdict
 
 from pytest_mlnumerics import check_causal, check_incremental, check_padding
+
+from ..harness.cases import FAIL, PASS, case
+from ..harness.tables import count_of, grouped, verdicts
 
 LENGTH, MOST_PARAMETERS = 16, 8_000_000
 SIZES = {
@@ -128,43 +126,34 @@ class Calls:
         return found
 
 
-def outcome(check, pairs):
+def verdict_by_hand(pairs):
+    """None if the model raises when it is called in this way."""
     try:
         with torch.no_grad():
             differences = torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs])
-    except Exception as error:
-        return "the model raises", repr(error)[:200]
-    differs = not differences.max() <= 100 * torch.finfo().eps
-    try:
-        found, report = verdict(check)
-    except Exception as error:
-        return "raises in the check", repr(error)[:200]
-    if found == "pass":
-        return ("pass, but differs by hand" if differs else "pass"), f"{differences.max():.2g}"
-    return f"{found}, {'confirmed' if differs else 'not confirmed'} by hand", f"{differences.max():.2g} {report}"
+    except Exception:
+        return None
+    return PASS if differences.max() <= 100 * torch.finfo().eps else FAIL
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--verbose", action="store_true")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
+def declare(kind):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    counts, kinds, built = collections.defaultdict(collections.Counter), options.kinds, 0
-    for kind in kinds:
-        torch.manual_seed(0)
-        model = build(kind, ids := torch.randint(3, 96, (2, LENGTH)))
-        built += model is not None
-        for name, both in Calls(model).properties(ids).items() if model is not None else ():
-            found, report = outcome(*both)
-            counts[name][found] += 1
-            if found != "pass" or options.verbose:
-                print(kind, name, found, report, sep=" | ", flush=True)
-    print(f"\n{built} of {len(kinds)} models build, in transformers {transformers.__version__}\n")
-    outcomes = sorted({found for count in counts.values() for found in count})
-    print_table(["check", *outcomes], ([name, *(count[o] for o in outcomes)] for name, count in counts.items()))
+    ids = torch.randint(3, 96, (2, LENGTH))
+    model = build(kind, ids)
+    if model is None:
+        return
+    for name, (check, pairs) in Calls(model).properties(ids).items():
+        expected = verdict_by_hand(pairs)
+        if expected is not None:
+            case(name, expected=expected, check=check)
 
 
-if __name__ == "__main__":
-    main()
+def groups():
+    return {(kind,): functools.partial(declare, kind) for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+
+
+def tables(outcomes):
+    table = [["property", "holds by hand, and passes", "does not hold by hand, and fails"]]
+    for name, own in sorted(grouped(outcomes, lambda outcome: outcome.case[0]).items()):
+        table.append([name, count_of(PASS, verdicts(own, PASS)), count_of(FAIL, verdicts(own, FAIL))])
+    return {"transformers' models": table}

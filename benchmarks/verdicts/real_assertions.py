@@ -2,11 +2,9 @@
 
 The pairs are the results of each op in torch's `op_db` beside those of its NumPy and Python references, and all that
 some of SciPy's and optax's shipped tests compare. Only floating pairs of one shape count, NaN matches NaN, and the
-expected side is cast to the other's dtype. Arguments name the sources, and `--verbose` lists each pair that torch
-passes and we reject.
+expected side is cast to the other's dtype.
 """
 
-import argparse
 import collections
 import contextlib
 import io
@@ -14,15 +12,17 @@ import itertools
 import os
 import tempfile
 import traceback
-import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from tables import print_table, share
 from torch.utils import _pytree as pytree
 
-from pytest_mlnumerics import allclose
+from pytest_mlnumerics import assert_close
+
+from ..harness.cases import PASS, case
+from ..harness.tables import grouped
 
 SUITES = {
     "scipy": (
@@ -48,8 +48,10 @@ MOST_FROM_A_LINE = 50  # so that one loop does not make up the figure
 
 
 class Replay:
-    def __init__(self, verbose):
-        self.verbose, self.verdicts, self.seen = verbose, collections.Counter(), collections.Counter()
+    """Declares a case for each pair that it is given."""
+
+    def __init__(self):
+        self.seen = collections.Counter()
 
     def add(self, where, actual, expected):
         actual, expected = as_tensor(actual), as_tensor(expected)
@@ -61,15 +63,9 @@ class Replay:
         self.seen[where] += 1
         # The peer would take the tolerance of the wider dtype, which nobody means.
         expected = expected.to(actual.dtype) if expected.is_complex() <= actual.is_complex() else expected
-        try:
-            torch.testing.assert_close(actual, expected, equal_nan=True, check_dtype=False)
-            torch_passes = True
-        except AssertionError:
-            torch_passes = False
-        result = allclose(actual, expected, equal_nan=True)
-        self.verdicts[torch_passes, bool(result)] += 1
-        if self.verbose and torch_passes and not result:
-            print(where, *str(result).splitlines()[2:6], sep=" | ", file=self.verbose, flush=True)
+        check = partial(assert_close, actual, expected, equal_nan=True)
+        peers = {"torch": partial(torch.testing.assert_close, actual, expected, equal_nan=True, check_dtype=False)}
+        case(where, self.seen[where], expected=PASS, check=check, peers=peers)
 
 
 def as_tensor(value):
@@ -85,10 +81,11 @@ def as_tensor(value):
         return None
 
 
-def replay_op_db(replay):
+def replay_op_db(dtype):
     from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
 
-    for op, dtype in itertools.product([*op_db, *python_ref_db], DTYPES):
+    replay = Replay()
+    for op in [*op_db, *python_ref_db]:
         is_python = hasattr(op, "torch_opinfo")
         has_reference = is_python or (op.ref is not None and dtype is not torch.bfloat16)
         if not has_reference or dtype not in op.supported_dtypes("cpu") or op.has_nondeterministic_output:
@@ -104,14 +101,16 @@ def replay_op_db(replay):
             except Exception:  # the two do not take the same arguments
                 continue
             for pair in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=False):
-                replay.add(f"{op.name} {dtype}", *pair)
+                replay.add(op.name, *pair)
 
 
-def replay_suite(replay, modules):
+def replay_suite(modules):
     """Before the modules are imported, their assertions are replaced by ones that also hand over the pair."""
     import chex
     import jax
     from scipy._lib import _array_api
+
+    replay = Replay()
 
     def watch(holder, name, leaves=lambda value: [value]):
         original = getattr(holder, name)
@@ -140,26 +139,22 @@ def replay_suite(replay, modules):
             pytest.main(["-pno:randomly", "-pno:mlnumerics", "-m", "not slow and not xslow", "--pyargs", *modules])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sources", nargs="*", default=["op_db", *SUITES])
-    parser.add_argument("--verbose", action="store_true")
-    options, rows, total = parser.parse_args(), [], collections.Counter()
-    warnings.simplefilter("ignore")
-
-    def row(name, verdicts):
-        passed = verdicts[True, True] + verdicts[True, False]
-        return [name, f"{verdicts.total():,}", share(verdicts[True, False], passed), verdicts[False, True]]
-
-    with open(os.dup(1), "w") as terminal:  # which pytest does not capture
-        for source in options.sources:
-            replay = Replay(options.verbose and terminal)
-            replay_op_db(replay) if source == "op_db" else replay_suite(replay, SUITES[source])
-            rows.append(row(source, replay.verdicts))
-            total += replay.verdicts
-    header = ["source", "pairs", "torch passes, and we reject", "torch rejects, and we pass"]
-    print_table(header, [*rows, row("all", total)])
+def groups():
+    of_op_db = {("op_db", dtype): partial(replay_op_db, dtype) for dtype in DTYPES}
+    return of_op_db | {(library,): partial(replay_suite, modules) for library, modules in SUITES.items()}
 
 
-if __name__ == "__main__":
-    main()
+TITLES = {
+    "op_db": "`op_db`, against its NumPy and Python references",
+    "scipy": "six test modules of SciPy",
+    "optax": "six test modules of optax",
+}
+
+
+def tables(outcomes):
+    table = [["pairs from", "torch passes", "of those, we reject", "we pass, and torch rejects"]]
+    for title, own in (grouped(outcomes, lambda outcome: TITLES[outcome.group[0]]) | {"all": outcomes}).items():
+        passes = collections.Counter((outcome.peers["torch"] == PASS, outcome.verdict == PASS) for outcome in own)
+        torch_passes = passes[True, True] + passes[True, False]
+        table.append([title, f"{torch_passes:,}", passes[True, False], passes[False, True]])
+    return {"real assertions": table}

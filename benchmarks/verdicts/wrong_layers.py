@@ -1,20 +1,14 @@
 """The first wrong layer: one bug at a time in real architectures, beside comparing activations in order.
 
 A bug is planted in one layer, drawn at random: its output 1.25 times too large, a lost column of it, or the gradient
-through it 1.5 times too large. In a layer that has layers of its own, that is a bug in the parent's own code. A bug
-counts if the check fails. The plain method names the first layer to finish whose output fails
-`torch.testing.assert_close`.
+through it 1.5 times too large. In a layer that has layers of its own, that is a bug in the parent's own code. The
+plain method names the first layer to finish whose output fails `torch.testing.assert_close`.
 """
 
-import argparse
-import collections
-import concurrent.futures
 import copy
 import itertools
-import multiprocessing
 import re
-import time
-from unittest import mock
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -22,14 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers as hf
-from tables import print_table, share
-from timing import extra_bytes
 from torch import nn
-from verdicts import verdict
 
 from pytest_mlnumerics import check_reference
-from pytest_mlnumerics._checks.reference import places
 
+from ..harness.cases import FAIL, case, failure_report, verdict_of
+from ..harness.tables import count_of, verdicts
+
+LOCATED, MISPLACED, NO_LAYER = "located", "misplaced", "no layer"
+PEER = "in order"
 TINY = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -110,7 +105,7 @@ def torch_case(name, dtype, bug, rng):
     plant(model.get_submodule(victim), bug)
     plain = None
     for (layer, y), (_, true) in zip(activations(model, lambda m: m(**kwargs)), expected, strict=False):
-        if verdict(lambda y=y, true=true: torch.testing.assert_close(y, true))[0] == "fail":
+        if verdict_of(partial(torch.testing.assert_close, y, true))[0] == FAIL:
             plain = layer
             break
     return (
@@ -186,68 +181,36 @@ def port_case(dtype, bug, rng):
     return victim, None, lambda: check_reference(Port(blocks), reference, x)
 
 
-def run_case(job):
-    name, dtype, bug, seed = job
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    rng = np.random.default_rng([seed, BUGS.index(bug), dtype.itemsize, len(name)])
-    victim, plain, check = port_case(dtype, bug, rng) if name == PORT else torch_case(name, dtype, bug, rng)
-    search, cost = places.first_wrong_layer, {}
-
-    def timed(*args):
-        start = time.process_time()
-        found = search(*args)
-        cost["seconds"] = time.process_time() - start
-        return found
-
-    start = time.process_time()
-    with mock.patch.object(places, "first_wrong_layer", timed):
-        outcome, report = verdict(check)
-    whole, named = time.process_time() - start, re.search(r"first wrong layer: (\S+)", report)
-    return outcome, victim, named and named[1], plain, whole / (whole - cost.get("seconds", 0)), report
+def verdict_on(named, victim):
+    if named is None:
+        return NO_LAYER
+    return LOCATED if named == victim else MISPLACED
 
 
-def memory_row(depth, batch):
-    """The peak of the search alone, beside the bytes of all layers' outputs."""
-    torch.manual_seed(0)
-    sizes = TINY | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": depth}
-    reference = hf.LlamaModel(hf.LlamaConfig(vocab_size=64, use_cache=False, **sizes)).eval()
-    model, tokens, search, peaks = (
-        copy.deepcopy(reference),
-        torch.randint(64, (batch, 64)),
-        places.first_wrong_layer,
-        [],
-    )
-    plant(model.layers[1].mlp.down_proj, "scale")
-    held = sum(y.nbytes for _, y in activations(reference, lambda m: m(tokens)))
-    with mock.patch.object(places, "first_wrong_layer", lambda *args: peaks.append(extra_bytes(lambda: search(*args)))):
-        verdict(lambda: check_reference(model, reference, tokens, grads=False))
-    return [depth, batch * 64, f"{held / 1e6:.0f} MB", f"{peaks[0] / 1e6:.0f} MB"]
+def our_verdict(check, victim):
+    named = re.search(r"first wrong layer: (\S+)", failure_report(check))
+    return verdict_on(named and named[1], victim)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
-    jobs = list(
-        itertools.product([*MODELS, PORT], (torch.float32, torch.bfloat16), BUGS, range(parser.parse_args().seeds))
-    )
-    counts, ratios = collections.defaultdict(collections.Counter), []
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for job, (outcome, victim, named, plain, ratio, report) in zip(jobs, pool.map(run_case, jobs), strict=True):
-            if named != victim or ratio > 2:
-                print(*job, victim, outcome, f"{ratio:.1f}x", "\n".join(report.splitlines()[:2]), flush=True)
-            if outcome == "fail":
-                ratios.append(ratio)
-                for method, found in (("ours", named), *([("plain", plain)] if job[0] != PORT else [])):
-                    counts[method, job[1]]["located" if found == victim else "misplaced" if found else "silent"] += 1
-    rows = [[*key, *(share(c[what], c.total()) for what in ("located", "misplaced"))] for key, c in counts.items()]
-    print_table(["method", "dtype", "located", "misplaced"], rows)
-    print(
-        f"With the search a failing check takes {np.median(ratios):.1f} times as long, and at most {max(ratios):.1f}."
-    )
-    rows = [memory_row(*size) for size in ((4, 8), (16, 8), (4, 32))]
-    print_table(["Llama's blocks", "tokens", "activations", "the search's peak"], rows)
+def declare(name, dtype, bug):
+    rng = np.random.default_rng([0, BUGS.index(bug), dtype.itemsize, len(name)])
+    if name == PORT:
+        victim, _, check = port_case(dtype, bug, rng)
+        peers = {}
+    else:
+        victim, first_to_differ, check = torch_case(name, dtype, bug, rng)
+        peers = {PEER: partial(verdict_on, first_to_differ, victim)}
+    case(victim, expected=LOCATED, check=partial(our_verdict, check, victim), peers=peers)
 
 
-if __name__ == "__main__":
-    main()
+def groups():
+    all_labels = itertools.product([*MODELS, PORT], (torch.float32, torch.bfloat16), BUGS)
+    return {labels: partial(declare, *labels) for labels in all_labels}
+
+
+def tables(outcomes):
+    table = [["method", "located", "misplaced"]]
+    for peer, title in ((None, "`check_reference`"), (PEER, "comparing activations in order, in torch")):
+        given = verdicts(outcomes, LOCATED, peer)
+        table.append([title, count_of(LOCATED, given), given.count(MISPLACED)])
+    return {"wrong layers": table}

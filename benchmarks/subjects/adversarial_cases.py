@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from hard_cases import ALL, BF16, F32, HALF, randn, sdpa, up
+
+from .hard_cases import ALL, BF16, F32, HALF, randn, sdpa, up
 
 
 def wide(x):

@@ -1,20 +1,19 @@
 """check_reference on right kernels at inputs that `operands` draws: how often it fails, or cannot tell."""
 
-import argparse
-import collections
-import concurrent.futures
-import itertools
-import multiprocessing
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from hard_cases import sdpa, up
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from tables import print_table, share
-from verdicts import verdict
 
 from pytest_mlnumerics import check_reference
 from pytest_mlnumerics.strategies import operands
+
+from ..harness.cases import FAIL, INCONCLUSIVE, PASS, case
+from ..harness.drawing import examples
+from ..harness.tables import verdicts
+from ..subjects.hard_cases import sdpa, up
+
+EXAMPLES = 50  # of each op in each dtype
 
 
 def softmax(x):
@@ -66,40 +65,19 @@ OPS = {
 }
 
 
-def run_op(job):
-    name, dtype, examples = job
-    torch.set_num_threads(1)
-    (f, reference, signature), found = OPS[name], []
-
-    @seed(0)
-    @settings(max_examples=examples, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(operands(signature, dtype))
-    def check(args):
-        found.append(([tuple(x.shape) for x in args], *verdict(lambda: check_reference(f, reference, args))))
-
-    check()
-    return found
+def declare(name, dtype):
+    f, reference, signature = OPS[name]
+    for number, args in enumerate(examples(operands(signature, dtype), EXAMPLES, seed=0)):
+        case(f"example {number}", expected=PASS, check=partial(check_reference, f, reference, args))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", type=int, default=50, help="of each op in each dtype")
-    parser.add_argument("--verbose", action="store_true")
-    options = parser.parse_args()
-    jobs = list(itertools.product(OPS, ("float32", "float16", "bfloat16"), [options.examples]))
-    counts = collections.defaultdict(collections.Counter)
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for (name, dtype, _), outcomes in zip(jobs, pool.map(run_op, jobs), strict=True):
-            for shapes, outcome, report in outcomes:
-                counts[name][outcome] += 1
-                if outcome != "pass" and options.verbose:
-                    print(name, dtype, shapes, outcome, report if outcome == "fail" else "", flush=True)
-    counts["all"] = sum(counts.values(), collections.Counter())
-    rows = [
-        [name, *(share(count[x], count.total()) for x in ("fail", "inconclusive"))] for name, count in counts.items()
-    ]
-    print_table(["op", "fails", "inconclusive"], rows)
+def groups():
+    return {
+        (name, dtype): partial(declare, name, dtype) for name in OPS for dtype in ("float32", "float16", "bfloat16")
+    }
 
 
-if __name__ == "__main__":
-    main()
+def tables(outcomes):
+    given = verdicts(outcomes, PASS)
+    row = [len(OPS), f"{len(given):,}", given.count(FAIL), given.count(INCONCLUSIVE)]
+    return {"drawn inputs": [["right ops", "drawn examples", "fail", "inconclusive"], row]}

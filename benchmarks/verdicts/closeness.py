@@ -5,18 +5,19 @@ Every op is computed in two correct ways. Both work in at least float32 and roun
 bug counts if it moves some element by 30 times the rounding among elements of that size or less.
 """
 
-import collections
 import itertools
 import math
-import sys
+from functools import partial
 
 import chex
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tables import print_table, share
 
 from pytest_mlnumerics import assert_close
+
+from ..harness.cases import FAIL, PASS, case
+from ..harness.tables import false_alarms, false_passes
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 SIDES = (16, 256)
@@ -117,20 +118,15 @@ def as_numpy(y):
     return y.float().numpy().astype("bfloat16") if y.dtype == torch.bfloat16 else y.numpy()
 
 
-CHECKERS = {
-    "assert_close": assert_close,
-    "torch.testing.assert_close": torch.testing.assert_close,
-    "numpy.testing.assert_allclose": lambda *ys: np.testing.assert_allclose(*(y.double().numpy() for y in ys)),
-    "chex.assert_trees_all_close": lambda *ys: chex.assert_trees_all_close(*map(as_numpy, ys)),
+# Each with its title in the table.
+PEERS = {
+    "torch": ("`torch.testing.assert_close`", torch.testing.assert_close),
+    "numpy": (
+        "`numpy.testing.assert_allclose`",
+        lambda *ys: np.testing.assert_allclose(*(y.double().numpy() for y in ys)),
+    ),
+    "chex": ("`chex.assert_trees_all_close`", lambda *ys: chex.assert_trees_all_close(*map(as_numpy, ys))),
 }
-
-
-def passes(checker, actual, expected):
-    try:
-        checker(actual, expected)
-    except AssertionError:
-        return False
-    return True
 
 
 def rounding(truth, *results):
@@ -141,32 +137,36 @@ def rounding(truth, *results):
     return worst[order.argsort()].view(truth.shape)
 
 
-def main():
-    counts = collections.defaultdict(collections.Counter)
-    for seed, case in enumerate(itertools.product(OPS, DTYPES, SIDES, MAGNITUDES)):
-        name, dtype, side, magnitude = case
-        torch.manual_seed(seed)
-        stored = [(k * torch.randn(side, side, dtype=torch.float64)).to(dtype) for k in (magnitude, 1, 1)]
-        inputs = [x.to(torch.promote_types(dtype, torch.float32)) for x in stored]
-        first, second, own_bug = (way(*inputs) for way in OPS[name])
-        expected, right = first.to(dtype), second.to(dtype)
-        if not expected.isfinite().all():
-            continue  # the result does not fit the dtype
-        noise = rounding(OPS[name][0](*(x.double() for x in stored)), expected, right)
-        wrong = {"its own": own_bug.to(dtype)} | {bug: plant(second).to(dtype) for bug, plant in BUGS.items()}
-        wrong = {bug: y for bug, y in wrong.items() if ((y.double() - expected).abs() > 30 * noise).any()}
-        for label, checker in CHECKERS.items():
-            for bug, actual in {None: right, **wrong}.items():
-                passed = passes(checker, actual, expected)
-                counts[label][bool(bug), passed] += 1
-                if "--verbose" in sys.argv and checker is assert_close and passed == bool(bug):
-                    print(*case, bug or "right", sep=" | ")
-    rows = [
-        [label, *(share(count[bug, bug], count[bug, True] + count[bug, False]) for bug in (False, True))]
-        for label, count in counts.items()
-    ]
-    print_table(["assertion", "false alarms", "missed bugs"], rows)
+def declare_pair(name, verdict, actual, expected):
+    peers = {peer: partial(assertion, actual, expected) for peer, (_, assertion) in PEERS.items()}
+    case(name, expected=verdict, check=partial(assert_close, actual, expected), peers=peers)
 
 
-if __name__ == "__main__":
-    main()
+def declare(seed, name, dtype, side, magnitude):
+    torch.manual_seed(seed)
+    stored = [(k * torch.randn(side, side, dtype=torch.float64)).to(dtype) for k in (magnitude, 1, 1)]
+    inputs = [x.to(torch.promote_types(dtype, torch.float32)) for x in stored]
+    first, second, own_bug = (way(*inputs) for way in OPS[name])
+    expected, right = first.to(dtype), second.to(dtype)
+    if not expected.isfinite().all():
+        return  # the result does not fit the dtype
+    declare_pair("right", PASS, right, expected)
+
+    noise = rounding(OPS[name][0](*(x.double() for x in stored)), expected, right)
+    wrong = {"its own bug": own_bug.to(dtype)} | {bug: plant(second).to(dtype) for bug, plant in BUGS.items()}
+    for bug, actual in wrong.items():
+        if ((actual.double() - expected).abs() > 30 * noise).any():
+            declare_pair(bug, FAIL, actual, expected)
+
+
+def groups():
+    all_labels = itertools.product(OPS, DTYPES, SIDES, MAGNITUDES)
+    return {labels: partial(declare, seed, *labels) for seed, labels in enumerate(all_labels)}
+
+
+def tables(outcomes):
+    table = [["assertion", "false alarms", "missed bugs"]]
+    table.append(["`assert_close`", false_alarms(outcomes), false_passes(outcomes)])
+    for peer, (title, _) in PEERS.items():
+        table.append([title, false_alarms(outcomes, peer), false_passes(outcomes, peer)])
+    return {"closeness": table}

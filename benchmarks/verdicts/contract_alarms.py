@@ -1,24 +1,21 @@
 """False alarms of check_contract: the ops of torch's `op_db` and the layers of its `module_db`, in float32.
 
-Each is checked on its first two sample inputs. The ops in `EXPECTED` are documented to break a clause. Arguments
-name the only ones to run.
+Each is checked on its first two sample inputs. The ops in `EXPECTED` are documented to break a clause.
 """
 
-import collections
-import concurrent.futures
 import itertools
-import multiprocessing
-import sys
-import warnings
+from functools import partial
 
 import torch
-from tables import print_table
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
-from verdicts import verdict
 
 from pytest_mlnumerics import check_contract
 
+from ..harness.cases import PASS, case
+from ..harness.tables import grouped
+
+DOCUMENTED = "fails as documented"
 SAMPLES = 2
 IN_PLACE = ("cauchy", "exponential", "geometric", "log_normal", "uniform")
 EXPECTED = {
@@ -59,40 +56,30 @@ def module_cases(info):
             yield module, sample.forward_input.args, {"kwargs": sample.forward_input.kwargs}
 
 
-def name_of(job):
-    return (op_db if job[0] == "op" else module_db)[job[1]].name
+def our_verdict(name, f, args, options):
+    try:
+        check_contract(f, args, **options)
+    except AssertionError as error:
+        if any(name in names and f"{clause} is broken" in str(error) for clause, names in EXPECTED.items()):
+            return DOCUMENTED
+        raise
+    return PASS
 
 
-def run_entry(job):
-    kind, number = job
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    warnings.simplefilter("ignore")
-    entry, found = (op_db if kind == "op" else module_db)[number], []
-    for f, args, options in itertools.islice((op_cases if kind == "op" else module_cases)(entry), SAMPLES):
-        try:
-            outcome, report = verdict(lambda f=f, args=args, options=options: check_contract(f, args, **options))
-        except Exception as error:
-            outcome, report = "refused", repr(error)
-        if any(entry.name in names and f"{clause} is broken" in report for clause, names in EXPECTED.items()):
-            outcome = "expected"
-        found.append((getattr(entry, "full_name", entry.name), outcome, report.partition("\n")[0][:240]))
-    return found
+def declare(entry, calls_of):
+    for number, call in enumerate(itertools.islice(calls_of(entry), SAMPLES)):
+        case(f"sample {number}", expected=PASS, check=partial(our_verdict, entry.name, *call))
 
 
-def main():
-    jobs = [("op", n) for n in range(len(op_db))] + [("module", n) for n in range(len(module_db))]
-    jobs = [job for job in jobs if not sys.argv[1:] or name_of(job) in sys.argv[1:]]
-    counts = collections.defaultdict(collections.Counter)
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for (kind, _), outcomes in zip(jobs, pool.map(run_entry, jobs, chunksize=4), strict=True):
-            for name, outcome, report in outcomes:
-                counts[kind][outcome] += 1
-                if outcome != "pass":
-                    print(name, outcome, report, sep=" | ", flush=True)
-    outcomes = ("pass", "expected", "fail", "refused")
-    print_table(["kind", *outcomes], [[kind, *(count[o] for o in outcomes)] for kind, count in counts.items()])
+def groups():
+    ops = {("op_db", op.full_name): partial(declare, op, op_cases) for op in op_db}
+    return ops | {("module_db", layer.name): partial(declare, layer, module_cases) for layer in module_db}
 
 
-if __name__ == "__main__":
-    main()
+def tables(outcomes):
+    table = [["from", "pass", "fail as documented", "refused", "other alarms"]]
+    for source, own in grouped(outcomes, lambda outcome: outcome.group[0]).items():
+        given = [outcome.verdict for outcome in own]
+        counts = [given.count(PASS), given.count(DOCUMENTED), sum(verdict.startswith("raises") for verdict in given)]
+        table.append([f"`{source}`", *(f"{count:,}" for count in counts), len(given) - sum(counts)])
+    return {"contract alarms": table}

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 import torch
-from hard_cases import ALL, F16, F32, HALF, confident, randn
 from jax import lax, nn
+
+from .hard_cases import ALL, F16, F32, HALF, confident, randn
 
 
 def up(f):

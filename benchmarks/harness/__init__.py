@@ -1,0 +1,1 @@
+"""Runs the benchmarks, keeps their record, and writes their tables."""

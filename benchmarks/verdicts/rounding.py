@@ -1,0 +1,93 @@
+"""check_reference on right kernels that round differently and on bugs that look like rounding, beside the rule by hand.
+
+That rule allows twice the largest error that the reference has in the same dtype, for each output and gradient. Each
+case runs in float32, float16 and bfloat16, or in the dtypes that it names.
+"""
+
+from functools import partial
+
+import jax
+import torch
+
+from pytest_mlnumerics import check_reference
+
+from ..harness.cases import FAIL, PASS, case
+from ..harness.tables import false_alarms, false_passes, grouped
+from ..subjects import adversarial_cases, hard_cases, held_out_cases, jax_cases, kernel_cases
+
+# Each set of cases with its number of seeds.
+SETS = {
+    "hard": (hard_cases, 3),
+    "adversarial": (adversarial_cases, 2),
+    "kernels": (kernel_cases, 2),
+    "in JAX": (jax_cases, 1),
+    "held out": (held_out_cases, 2),
+}
+BY_HAND = "by hand"
+
+
+def torch_results(f, args):
+    args = [x.clone().requires_grad_(x.is_floating_point()) for x in args]
+    outputs = torch.utils._pytree.tree_leaves(f(*args))
+    live, generator = [y for y in outputs if y.requires_grad], torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in live]
+    inputs = [x for x in args if x.requires_grad]
+    return [
+        y.detach().double() for y in (*outputs, *torch.autograd.grad(live, inputs, cotangents, materialize_grads=True))
+    ]
+
+
+def jax_results(f, args):
+    with jax.enable_x64(args[0].dtype == torch.float64):
+        output, pullback = jax.vjp(f, *map(to_jax, args))
+        cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+        found = output, *pullback(to_jax(cotangent).astype(output.dtype))
+    return [torch.tensor(jax.device_get(y).astype(float)) for y in found if y.dtype != jax.dtypes.float0]
+
+
+def to_jax(x):
+    if not x.is_floating_point():
+        return jax.numpy.asarray(x.numpy(), "int32")
+    return jax.numpy.asarray(x.double().numpy(), str(x.dtype).removeprefix("torch."))
+
+
+def by_hand(results, f, reference, args):
+    wide = [x.double() if x.is_floating_point() else x for x in args]
+    for ours, baseline, truth in zip(results(f, args), results(reference, args), results(reference, wide), strict=True):
+        ours_error, baseline_error = (torch.where(x == truth, 0, x - truth).abs().max() for x in (ours, baseline))
+        assert ours_error <= 2 * baseline_error
+
+
+def declare(set_name, expected, f, reference, draw, dtypes=hard_cases.ALL):
+    module, seeds = SETS[set_name]
+    if module is jax_cases:
+        f, reference = jax.jit(f), jax.jit(reference)
+    for dtype in dtypes:
+        for seed in range(seeds):
+            torch.manual_seed(seed)
+            tensors = [x.to(dtype) if x.is_floating_point() else x for x in draw()]
+            if module is jax_cases:
+                args, results = list(map(to_jax, tensors)), jax_results
+            else:
+                args, results = tensors, torch_results
+            check = partial(check_reference, f, reference, args)
+            peers = {BY_HAND: partial(by_hand, results, f, reference, tensors)}
+            case(dtype, f"seed {seed}", expected=expected, check=check, peers=peers)
+
+
+def groups():
+    return {
+        (set_name, kind, name): partial(declare, set_name, expected, *parts)
+        for set_name, (module, _) in SETS.items()
+        for kind, expected, cases in (("right", PASS, module.RIGHT), ("wrong", FAIL, module.WRONG))
+        for name, parts in cases.items()
+    }
+
+
+def tables(outcomes):
+    table = [["cases", "right: do not pass", "wrong: pass", "by hand, right: fail", "by hand, wrong: pass"]]
+    for name, own in grouped(outcomes, lambda outcome: outcome.group[0]).items():
+        table.append(
+            [name, false_alarms(own), false_passes(own), false_alarms(own, BY_HAND), false_passes(own, BY_HAND)]
+        )
+    return {"rounding": table}
