@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from ._checks.contract.checks import ContractResult, check_contract
     from ._checks.finite import FiniteResult, check_finite
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
-    from ._checks.gradients.orders import GradResult
+    from ._checks.gradients.result import GradResult
     from ._checks.quantizer.checks import check_quantizer
     from ._checks.reference.checks import check_autocast, check_devices, check_reference
     from ._checks.reference.result import ReferenceResult
     from ._checks.sequences.causal import check_causal
     from ._checks.sequences.incremental import check_incremental
-    from ._checks.sequences.ragged import check_packing, check_padding
+    from ._checks.sequences.packing import check_packing
+    from ._checks.sequences.padding import check_padding
     from ._compare.assertions import allclose, assert_close, objects_are_equal, tolerance
     from ._core.errors import InconclusiveCheck
     from ._core.results import CheckResult
@@ -102,12 +103,13 @@ _HOMES = {
     "_checks.contract.checks": ("ContractResult", "check_contract"),
     "_checks.finite": ("FiniteResult", "check_finite"),
     "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
-    "_checks.gradients.orders": ("GradResult",),
+    "_checks.gradients.result": ("GradResult",),
     "_checks.reference.result": ("ReferenceResult",),
     "_checks.reference.checks": ("check_autocast", "check_devices", "check_reference"),
     "_checks.sequences.causal": ("check_causal",),
     "_checks.sequences.incremental": ("check_incremental",),
-    "_checks.sequences.ragged": ("check_packing", "check_padding"),
+    "_checks.sequences.packing": ("check_packing",),
+    "_checks.sequences.padding": ("check_padding",),
     "_ranks.adapter": ("on_ranks",),
     "_checks.quantizer.checks": ("check_quantizer",),
     "_core.results": ("CheckResult",),

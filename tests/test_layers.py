@@ -12,9 +12,12 @@ PACKAGE = Path(pytest_mlnumerics.__file__).parent
 # Each row may import those above it, and no other folder of its own row.
 ROWS = [
     ["_core"],
+    ["_report.words"],
     ["_numerics", "_backends"],
-    ["_execution", "_compare", "_capabilities"],
-    ["_judging", "_locating", "_strategies", "_audit"],
+    ["_run", "_compare", "_capabilities"],
+    ["_judge", "_locating", "_strategies", "_audit"],
+    ["_report"],
+    ["_checks.common"],
     [
         "_checks.gradients",
         "_checks.reference",

@@ -34,6 +34,6 @@ jobs:
       - run: pip install -r requirements-oldest.txt
       # Without the tests that need the development dependencies, or a newer torch.
       - run: >-
-          pytest -n 2 -W error --import-mode=importlib --ignore tests/execution --ignore tests/contract
+          pytest -n 2 -W error --import-mode=importlib --ignore tests/run --ignore tests/contract
           --ignore tests/locating --ignore tests/test_docs.py --ignore tests/compare/test_other_leaves.py
           --ignore tests/plugin/test_other_suites.py --ignore tests/plugin/test_op_suite.py --ignore tests/ranks

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._core.findings import FINDINGS, LOOSE_ERROR, TIGHT_SHARE
+from .._core.audit_limits import FINDINGS, LOOSE_ERROR, TIGHT_SHARE
 from .sites import Site
 
 VERSION = 1

@@ -18,8 +18,8 @@ from .._backends import owner, trees
 from .._compare.elements import Rule
 from .._compare.margin import Margin
 from .._compare.scale import largest_magnitude
+from .._core.audit_limits import LOOSE_ERROR
 from .._core.dtypes import coarser
-from .._core.findings import LOOSE_ERROR
 from .._core.tolerances import Tolerance
 
 _EXPECTED = re.compile("ref|exp|desired|want|target|gold|base|tru", re.IGNORECASE)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._core.findings import FINDINGS, LOOSE_ERROR, RTOLS, TIGHT_SHARE
+from .._core.audit_limits import FINDINGS, LOOSE_ERROR, RTOLS, TIGHT_SHARE
 
 if TYPE_CHECKING:
     from .._compare.margin import Margin

@@ -25,6 +25,17 @@ Leave: TypeAlias = Callable[[Any], None]  # what it returned
 class Storage(Protocol):
     """The operations on an array's data that should run where the data lie."""
 
+    xp: Any  # the module with `where`, `isfinite` and the other functions that NumPy and torch name alike
+
+    def cast(self, data: Any, dtype: DType) -> Any:
+        """The values in `dtype`, where they lie. They are not copied if they have it already."""
+
+    def positions(self, mask: Any, *, sampled: bool = False) -> Array:
+        """The row-major positions at which `mask` is true, or the usual sample of those, in NumPy."""
+
+    def sum_of_squares(self, data: Any) -> float:
+        """Of a flat real array, added up in float64 where the device has that."""
+
     def host(self, data: Any) -> Array:
         """The values in NumPy, in a dtype at least as wide."""
 
@@ -68,6 +79,7 @@ class Arrays(ABC):
     name: str
     has_layouts = True
     flushes_subnormals = False
+    device_storage: Storage  # for the arrays that stay on their device
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -99,6 +111,10 @@ class Arrays(ABC):
     def is_plain(self, array: Any) -> bool:
         """Whether an array built from its values can stand in for `array`."""
         return self.describe(array)[0] is not None
+
+    def stays_on_device(self, array: Any) -> bool:
+        """Whether a check compares this result where it lies, and not in NumPy."""
+        return False
 
     def densified(self, array: Any) -> Any:
         """A sparse array as a dense one, through which gradients flow."""

@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from .._compare.margin import Margin
-from .._core import scope
-from .._core.arguments import checked_grads, checked_int
-from .._execution.checking import checking, counted, titled
-from .._execution.cotangents import cotangents_of
-from .._execution.keys import Kind, Results, keyed
-from .._execution.leaves import Leaf, Selectors
-from .._execution.plan import make_plan
-from .._execution.prepare import Request
-from .._execution.program import Program
-from .._execution.runs import backward_if_any
-from .._judging import wording
-from .._judging.backward import broken_form
+from .._core.findings import Location, Report, Stop, wrong
+from .._core.keys import Key, Kind
+from .._core.results import CheckResult
+from .._judge.policy import make_policy
 from .._locating.origins import began_at
+from .._report.conclusion import checking, conclude
+from .._report.text import word
+from .._report.words.common import Finite
+from .._run.cotangents import cotangents_of
+from .._run.elements import non_finite_positions
+from .._run.leaves import Leaf, Selectors
+from .._run.plan import make_plan
+from .._run.prepare import Request
+from .._run.runs import Run, keyed
+from .common.backward import broken_form, gradients_if_wanted
 
 
 @dataclass(frozen=True)
-class FiniteResult:
+class FiniteResult(CheckResult):
     """What `check_finite` covered.
 
         assert "gradient of args[0]" in check_finite(torch.tanh, x).checked
@@ -34,9 +35,6 @@ class FiniteResult:
         checked: The outputs and gradients that are finite.
         skipped: What was left out, each with its reason.
     """
-
-    checked: tuple[str, ...]
-    skipped: Mapping[str, str]
 
 
 def check_finite(
@@ -47,6 +45,7 @@ def check_finite(
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
+    precision: Any = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> FiniteResult:
@@ -61,6 +60,7 @@ def check_finite(
         kwargs: Its keyword arguments, which are treated like `args`.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        precision: The dtype that `f` may round to inside, or "tf32".
         seed: The seed of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -68,44 +68,42 @@ def check_finite(
         A `FiniteResult`.
     """
     __tracebackhide__ = True
-    grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_finite", err_msg)
+    policy = make_policy("check_finite", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
     request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking(title):
+    with checking(policy) as report:
         plan = make_plan(request)
-        if not plan.first.outputs:
-            raise ValueError(f"{title}: f returns no floating array; return its results, even in-place ones")
-        checked, skipped = list(keyed(Kind.OUTPUT, plan.first.outputs)), {} if grads is False else plan.skipped
-        _require_finite(title, plan.program, keyed(Kind.OUTPUT, plan.first.outputs), {})
-        if grads is not False:
-            cotangents = cotangents_of(plan.first.outputs, seed)
-            if isinstance(run := backward_if_any(plan.program, cotangents), str):
-                if grads:
-                    raise ValueError(f"grads=True, but {run}")
-                skipped = skipped | {"gradients": f"{run}; pass grads=False if that is meant"}
-            else:
-                checked += keyed(Kind.GRADIENT, run.gradients)
-                _require_finite(title, plan.program, keyed(Kind.GRADIENT, run.gradients), cotangents)
-                if broken := broken_form(plan.program, cotangents, run):
-                    raise AssertionError(f"{title}: {wording.broken_form(*broken)}")
-        return FiniteResult(tuple(map(str, checked)), counted(skipped))
+        floating_outputs = plan.first.floating_outputs
+        if not floating_outputs:
+            raise ValueError(
+                f"{word(policy.title)}: f returns no floating array; return its results, even in-place ones"
+            )
+        _require_finite(plan.first.run, keyed(Kind.OUTPUT, floating_outputs), report)
+
+        if policy.grads is not False:
+            report.skips += plan.skips
+        run = plan.first.run.with_cotangents(cotangents_of(floating_outputs, policy.seed))
+        if (backward := gradients_if_wanted(run, policy, report)) is not None:
+            _require_finite(run, backward.derivatives, report)
+            if finding := broken_form(backward, policy, report):
+                raise Stop(finding)
+        return FiniteResult(**vars(conclude(policy, report)))
 
 
-def _require_finite(title: str, program: Program, results: Results, cotangents: Mapping[str, Leaf]) -> None:
+def _require_finite(run: Run, leaves: Mapping[Key, Leaf], report: Report) -> None:
     __tracebackhide__ = True
-    bad = {key: mask for key, leaf in results.items() if (mask := ~np.isfinite(leaf.values)).any()}
-    if not bad:
+    broken = [key for key, leaf in leaves.items() if non_finite_positions(leaf).size]
+    if not broken:
+        report.checked += leaves
         return
-    key, mask = next(iter(bad.items()))
-    nans, origin = int(np.isnan(results[key].values).sum()), began_at(program, key, cotangents)
-    counts = " and ".join(
-        f"{count:,} {what}" for count, what in ((nans, "NaN"), (mask.sum() - nans, "infinite")) if count
-    )
-    first = list(map(int, np.argwhere(mask)[0]))
-    lines = [
-        f"{title}: {'the ' * key.is_derivative}{key} has {counts} of {mask.size:,} elements, first at {first}",
-        f"began at: {origin.text}",
-    ]
-    lines += [f"{len(bad) - 1} more results are not finite"] if len(bad) > 1 else []
-    if scope.current.recording:
-        scope.current.record("check_finite", Margin(failed=True, place={"began_at": origin.text}))
-    raise AssertionError("\n  ".join(lines))
+
+    key = broken[0]
+    leaf, positions = leaves[key], non_finite_positions(leaves[key])
+    nans = int(np.isnan(leaf.take(positions)).sum())
+    counts = [Finite.NANS(count=nans), Finite.INFINITIES(count=positions.size - nans)]
+    index = [int(i) for i in np.unravel_index(positions[0], leaf.shape)]
+    problem = Finite.NOT_FINITE(key=key, counts=[x for x in counts if x.facts["count"]], size=leaf.size, index=index)
+
+    report.location = Location(began_at(run, key))
+    if len(broken) > 1:
+        report.notes.append(Finite.MORE(count=len(broken) - 1))
+    raise Stop(wrong(problem, key=key))

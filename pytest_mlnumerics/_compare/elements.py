@@ -53,7 +53,7 @@ class Rule:
     def allowed(self, expected: Array) -> Array:
         if self.tolerance.ulps is not None:
             return np.full(expected.shape, self.tolerance.ulps)
-        allowed: Array = np.abs(expected)
+        allowed: Array = abs(expected)
         allowed *= self.tolerance.rtol
         allowed += self.atol
         return allowed

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocols import View
+from .._core.audit_limits import LOOSE_ERROR, RTOLS
 from .._core.dtypes import Array, widen
-from .._core.findings import LOOSE_ERROR, RTOLS
 from .elements import Rule, compared_blocks
 from .misses import matrix_shape
 

@@ -11,7 +11,7 @@ from types import FrameType
 
 from .scope import PACKAGE
 
-_RUNNERS = tuple(PACKAGE + folder for folder in ("_execution", "_checks", "_locating"))
+_RUNNERS = tuple(PACKAGE + folder for folder in ("_run", "_checks", "_locating"))
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "numpy", "triton", "flax", "equinox", "_pytest", "pluggy", "hypothesis")
 
 

@@ -1,4 +1,4 @@
-"""What a check returns when it has no figures to give."""
+"""What a check returns."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What a check covered.
+    """What a check covered. The result of every check is one, and some have further attributes.
 
         result = check_causal(model, (ids,))
         assert "gradients" in result.checked

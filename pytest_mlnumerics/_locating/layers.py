@@ -6,18 +6,25 @@ Comparing activations would blame whichever layer the drift has reached. The sea
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from .. import _backends
 from .._backends import owner, trees
 from .._backends.protocols import Module
-from .._core.exceptions import described
-from .._execution.program import Program
+from .._core.findings import Location
+from .._core.messages import Message
+from .._report.words.common import Frame
+from .._report.words.locating import Layer
+from .._run.program import Bound, Program
+from .._run.runner import execute
+from .._run.runs import Run
 
-_NAMED = 3
+# The plot of the layers cannot show an infinite share of a budget.
+MAX_PLOTTED_SHARE = 1e9
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,11 @@ class LayerVerdict:
     is_wrong: bool
     used: float
     is_forward: bool = True
-    lines: Sequence[str] = ()
+    notes: Sequence[Message] = ()
 
 
-# From our layer, theirs (several, if ours fuses them) and the arguments.
-Judge = Callable[[Any, Sequence[Any], tuple[Any, ...], dict[str, Any]], LayerVerdict]
+# From our layer, theirs (several, if ours fuses them) and the arguments, to a verdict or the reason for having none.
+Judge = Callable[[Any, Sequence[Any], tuple[Any, ...], dict[str, Any]], LayerVerdict | Message]
 
 
 @dataclass(eq=False)
@@ -49,22 +56,15 @@ class _Call:
             yield child
 
 
-@dataclass(frozen=True)
-class Location:
-    lines: list[str]
-    layer: str | None = None  # set if one is to blame
-    depths: list[dict[str, Any]] = field(default_factory=list)  # each layer that was judged, for the plot
-
-
-def first_wrong_layer(f: Program, reference: Program, pairs: Mapping[str, Any], judge: Judge) -> Location | None:
-    """None if there are no modules with layers. This never raises."""
+def first_wrong_layer(f: Program, reference: Program, pairs: Mapping[str, Any], judge: Judge) -> Location:
+    """It is empty if there are no modules with layers. This never raises."""
     try:
         ours, theirs = _model(f), _model(reference)
         if ours is None or theirs is None:
-            return None
+            return Location()
         return _Search(ours, theirs, _recorded(reference), pairs, judge).locate()
     except Exception as error:
-        return Location([f"no layer can be blamed: the search failed ({described(error)})"])
+        return Location(layer_notes=[Layer.SEARCH_FAILED(error=error)], judged_layers=[])
 
 
 def _model(program: Program) -> Module | None:
@@ -90,64 +90,89 @@ def _recorded(reference: Program) -> _Call:
         finished = open_calls.pop()
         open_calls[-1].children.append(finished)
 
-    with reference.running(differentiated=False):
-        bound = reference.bind(reference.build(reference.values, None, differentiated=False))
-        given = (bound.function, *(leaf for _, leaf in _backends.argument_trees.leaves((bound.args, bound.kwargs))))
-        with next(found for found in map(_backends.module, given) if found and found.layers()).watching(enter, leave):
-            reference.invoke(bound)
+    @contextlib.contextmanager
+    def watching(program: Program, bound: Bound) -> Iterator[None]:
+        values = (bound.function, *(leaf for _, leaf in _backends.argument_trees.leaves((bound.args, bound.kwargs))))
+        model = next(module for module in map(_backends.module, values) if module and module.layers())
+        with model.watching(enter, leave), reference.region_around(bound):
+            yield
+
+    execute(Run(replace(reference, region=watching)))
     return open_calls[0]
+
+
+class _Partner(NamedTuple):
+    """A layer of f, as seen from the first layer of the reference that it stands for."""
+
+    ours: str
+    theirs: list[str]
+
+
+def _partners(our_names: Iterable[str], pairs: Mapping[str, Any]) -> dict[str, _Partner]:
+    """By the reference's names. A layer is its namesake's partner, unless `pairs` names it or a layer around it."""
+    partners: dict[str, _Partner] = {}
+    for name in our_names:
+        parent = max((key for key in pairs if f"{name}.".startswith(f"{key}.")), key=len, default=None)
+        if parent is None:
+            partners.setdefault(name, _Partner(name, [name]))
+        elif isinstance(pairs[parent], str):
+            their_name = pairs[parent] + name[len(parent) :]
+            partners[their_name] = _Partner(name, [their_name])
+        elif parent == name:
+            partners[pairs[name][0]] = _Partner(name, list(pairs[name]))
+    return partners
 
 
 class _Search:
     def __init__(self, ours: Module, theirs: Module, root: _Call, pairs: Mapping[str, Any], judge: Judge) -> None:
         self._root, self._judge, self._model = root, judge, getattr(ours.value, "__self__", ours.value)
         self._ours, self._theirs = ours.layers(), theirs.layers()
-        self._partners: dict[
-            str, tuple[str, list[str]]
-        ] = {}  # by their name: ours, and all of theirs that it stands for
-        for name in self._ours:
-            parent = max((key for key in pairs if f"{name}.".startswith(f"{key}.")), key=len, default=None)
-            if parent is None:
-                self._partners.setdefault(name, (name, [name]))
-            elif isinstance(pairs[parent], str):
-                other = pairs[parent] + name[len(parent) :]
-                self._partners[other] = name, [other]
-            elif parent == name:
-                self._partners[pairs[name][0]] = name, list(pairs[name])
-        self._covered = {other for _, others in self._partners.values() for other in others}
+        self._partners = _partners(self._ours, pairs)
+        self._covered = {name for partner in self._partners.values() for name in partner.theirs}
         self._verdicts: dict[_Call, LayerVerdict] = {}
-        self._doubts: dict[_Call, str] = {}
+        self._doubts: dict[_Call, Message] = {}
 
     def locate(self) -> Location:
         blamed = list(self._innermost(self._root))
-        depths = [
-            {"name": self._partners[call.name][0], "used": min(verdict.used, 1e9), "wrong": verdict.is_wrong}
+        judged = [
+            {"name": self._our_name(call), "used": min(verdict.used, MAX_PLOTTED_SHARE), "wrong": verdict.is_wrong}
             for call in self._root.below()
             if (verdict := self._verdicts.get(call))
         ]
         if not blamed:
-            return Location([f"no layer can be blamed: {self._why_none()}"], None, depths)
-        first, verdict = blamed[0], self._verdicts[blamed[0]]
-        name, calls = self._partners[first.name][0], sum(call.name == first.name for call in self._root.below())
-        which = "forward" if verdict.is_forward else "backward"
-        lines = [
-            f"first wrong layer: {name} ({type(self._ours[name]).__name__}), {which}, call {first.number} of {calls}"
-        ]
-        lines += [f"  {line}".rstrip() for line in verdict.lines]
-        if unjudged := self._unjudged(first):
-            lines.append(f"  The fault may lie in a layer inside it that could not be judged: {unjudged}")
-        elif first.children:
-            lines.append("  Its own layers are right, so the fault is in its own code.")
-        if others := list(
-            dict.fromkeys(self._partners[call.name][0] for call in blamed[1:] if call.name != first.name)
-        ):
-            lines.append(f"other wrong layers: {len(others)} ({_listed(others)})")
-        return Location(lines, name, depths)
+            return Location(layer_notes=[self._why_none()], judged_layers=judged)
+
+        first = blamed[0]
+        notes = self._notes_on(first)
+        if others := dict.fromkeys(self._our_name(call) for call in blamed if call.name != first.name):
+            notes.append(Layer.OTHERS(count=len(others), names=list(others)))
+        return Location(layer=self._our_name(first), layer_notes=notes, judged_layers=judged)
+
+    def _notes_on(self, call: _Call) -> list[Message]:
+        name, verdict = self._our_name(call), self._verdicts[call]
+        headline = Layer.FIRST_WRONG(
+            name=name,
+            type=type(self._ours[name]).__name__,
+            which_pass="forward" if verdict.is_forward else "backward",
+            number=call.number,
+            calls=sum(other.name == call.name for other in self._root.below()),
+        )
+        details = list(verdict.notes)
+        if unjudged := self._unjudged(call):
+            details.append(Layer.MAY_BE_INSIDE(layers=unjudged))
+        elif call.children:
+            details.append(Layer.OWN_CODE())
+        return [headline, Frame.INDENTED(notes=details)]
+
+    def _our_name(self, call: _Call) -> str:
+        return self._partners[call.name].ours
 
     def _innermost(self, parent: _Call) -> Iterator[_Call]:
         wrong = list(self._wrong_among(parent))
         if not wrong:  # a small layer's fault may be within the budget of the block around it
-            wrong = [found for call in parent.below() if call not in self._doubts for found in self._wrong_among(call)]
+            for call in parent.below():
+                if call not in self._doubts:
+                    wrong += self._wrong_among(call)
         for call in dict.fromkeys(wrong):
             yield from list(self._innermost(call)) or [call]
 
@@ -159,7 +184,7 @@ class _Search:
                 # A layer that has taken over its neighbour's work differs from its namesake, and is right.
                 beside = parent.children[max(position - 1, 0) : position + 2]
                 if lost := [other.name for other in beside if not self._has_partner(other)]:
-                    self._doubts[call] = f"it differs, but may also do the work of {lost[0]}; say so in layers="
+                    self._doubts[call] = Layer.MAY_BE_FUSED(other=lost[0])
                 else:
                     yield call
             elif call in self._doubts:
@@ -170,29 +195,30 @@ class _Search:
 
     def _is_wrong(self, call: _Call) -> bool:
         if call not in self._verdicts and call not in self._doubts:
-            name, others = self._partners[call.name]
-            try:
-                theirs = [self._theirs[other] for other in others]
-                self._verdicts[call] = self._judge(self._ours[name], theirs, call.args, call.kwargs)
-            except Exception as error:
-                self._doubts[call] = described(error)
+            verdict = self._judged(call)
+            if isinstance(verdict, LayerVerdict):
+                self._verdicts[call] = verdict
+            else:
+                self._doubts[call] = verdict
         return call in self._verdicts and self._verdicts[call].is_wrong
 
-    def _unjudged(self, parent: _Call) -> str:
-        found = [f"{call.name} ({self._doubts[call]})" for call in parent.below() if call in self._doubts]
-        found += [f"{call.name} (no partner)" for call in parent.children if not self._has_partner(call)]
-        return _listed(list(dict.fromkeys(found)))
+    def _judged(self, call: _Call) -> LayerVerdict | Message:
+        partner = self._partners[call.name]
+        try:
+            theirs = [self._theirs[name] for name in partner.theirs]
+            return self._judge(self._ours[partner.ours], theirs, call.args, call.kwargs)
+        except Exception as error:
+            return Layer.RAISES(error=error)
 
-    def _why_none(self) -> str:
+    def _unjudged(self, parent: _Call) -> list[Message]:
+        """The layers below `parent` that have no verdict, each with the reason."""
+        reasons = {call.name: self._doubts[call] for call in parent.below() if call in self._doubts}
+        reasons |= {call.name: Layer.NO_PARTNER() for call in parent.children if not self._has_partner(call)}
+        return [Layer.UNJUDGED(name=name, why=why) for name, why in reasons.items()]
+
+    def _why_none(self) -> Message:
         if not self._verdicts and not self._doubts:
-            return "no layer of f has the name of one that the reference calls; pair them with layers="
+            return Layer.NO_NAMES_MATCH()
         if unjudged := self._unjudged(self._root):
-            return f"those that were judged are right, and these could not be: {unjudged}"
-        return (
-            f"each is right on the reference's inputs, so the fault is in the own code of {type(self._model).__name__},"
-            " or is the sum of errors that are each within their budget"
-        )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
+            return Layer.SOME_UNJUDGED(layers=unjudged)
+        return Layer.EACH_IS_RIGHT(type=type(self._model).__name__)

@@ -6,134 +6,142 @@ that is cleaned away takes its own with it. If several reach the result, reruns 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _backends
+from .._backends.protocols import Flat
 from .._backends.watching import Operation, Origins
 from .._core.dtypes import Array
-from .._core.exceptions import described
-from .._execution.keys import Key
-from .._execution.leaves import Leaf
-from .._execution.program import Program
-from .._execution.runs import incoming_gradient
-from . import wording
+from .._core.keys import Key
+from .._core.messages import Message
+from .._report.words.locating import Origin
+from .._run.leaves import Leaf
+from .._run.runner import execute
+from .._run.runs import Run
+from .operands import cause_of
 
-_RERUNS = 6  # past which too many places are in doubt to name one
+# With more candidates than this many reruns can tell apart, no place is named.
+MAX_RERUNS = 6
 
 
-@dataclass(frozen=True)
-class Origin:
-    text: str
-    line: str | None = None
+class _Source(NamedTuple):
+    """An operation that made a NaN or an infinity, or an argument that holds one."""
+
+    place: Hashable  # the steps of a loop share one
+    description: Message
     is_mask: bool = False  # an infinite argument, which is likely to be meant
 
 
-def began_at(program: Program, key: Key, cotangents: Mapping[str, Leaf], excused: Array | None = None) -> Origin:
+def began_at(run: Run, key: Key, excused: Array | None = None) -> Message:
     """`key` names an output or a gradient, whose elements in `excused` are rightly not finite. This never raises."""
     try:
-        return _Search(program, key.name, cotangents if key.is_derivative else {}, excused).origin()
+        return _Search(run if key.is_derivative else run.without_derivative(), key, excused).origin()
     except Exception as error:
-        return Origin(f"unknown, since tracing it failed ({described(error)})")
+        return Origin.TRACING_FAILED(error=error)
 
 
 class _Search:
-    def __init__(self, program: Program, result: str, cotangents: Mapping[str, Leaf], excused: Array | None) -> None:
-        self._program, self._result, self._cotangents, self._excused = program, result, cotangents, excused
-        self._found: dict[int, Origin] = {}  # by the number of the operation; an input's is negative
-        self._healed: set[int] = set()
+    def __init__(self, run: Run, key: Key, excused: Array | None) -> None:
+        self._run, self._key, self._excused = run, key, excused
+        self._sources: dict[int, _Source] = {}  # by the number of the operation. An input's number is negative
+        self._input_numbers = range(-len(run.program.leaves), 0)
+        self._healed: set[int] = set()  # the sources whose values a rerun makes finite
 
-    def origin(self) -> Origin:
-        count, suspects = self._run()
+    def origin(self) -> Message:
+        count, suspects = self._trace()
         if not count:
-            return Origin("unknown, since it does not recur when each operation runs alone; try check_contract")
-        ordered = sorted(suspects)
-        ordered = [number for number in ordered if not self._found[number].is_mask] or ordered
-        if not ordered:
-            return Origin("no operation: a constant or a fill of infinity reaches the result")
-        # The steps of a loop are one place.
-        places = list(dict.fromkeys(self._place(number) for number in ordered))
-        for place in places[: min(len(places) - 1, _RERUNS)]:
-            same = [number for number in ordered if self._place(number) == place]
-            self._healed.update(same)
-            if self._run()[0] != count:
-                return self._found[same[0]]
-        if len(places) > _RERUNS + 1:
-            return Origin(f"unknown, since {len(places)} places make such values")
-        return self._found[next(number for number in ordered if self._place(number) == places[-1])]
+            return Origin.DOES_NOT_RECUR()
+        numbers = sorted(suspects)
+        numbers = [number for number in numbers if not self._sources[number].is_mask] or numbers
+        if not numbers:
+            return Origin.CONSTANT()
 
-    def _place(self, number: int) -> str:
-        return self._found[number].text.partition(": ")[0]
+        by_place: dict[Hashable, list[int]] = {}
+        for number in numbers:
+            by_place.setdefault(self._sources[number].place, []).append(number)
+        *earlier, last = by_place.values()
+        for at_one_place in earlier[:MAX_RERUNS]:
+            self._healed.update(at_one_place)
+            if self._trace()[0] != count:
+                return self._sources[at_one_place[0]].description
+        if len(earlier) > MAX_RERUNS:
+            return Origin.TOO_MANY(count=len(by_place))
+        return self._sources[last[0]].description
 
-    def _run(self) -> tuple[int, Origins]:
+    def _trace(self) -> tuple[int, Origins]:
         """The number of bad elements in the result, and where they may have begun."""
-        program = self._program
-        with program.running(differentiated=bool(self._cotangents)):
-            numbers = range(-len(program.leaves), 0)
-            values = [
-                np.nan_to_num(x.values) if n in self._healed else x.values
-                for n, x in zip(numbers, program.inputs, strict=False)
-            ]
-            origins = [self._of_input(number, leaf) for number, leaf in zip(numbers, program.leaves, strict=True)]
-            arrays = program.build(values, None, differentiated=bool(self._cotangents) or program.framework == "jax")
-            layers = {id(x): name for p in program.places if p.module for name, x in p.module.layers().items()}
+        program = self._run.program
+        inputs = list(zip(self._input_numbers, program.leaves, strict=True))
+        origins = [self._origins_of_input(number, leaf) for number, leaf in inputs]
+        origins += [frozenset()] * len(self._run.vectors)
+        values = [np.nan_to_num(leaf.values) if number in self._healed else leaf.values for number, leaf in inputs]
+
+        layer_names: dict[int, str] = {}
+        for place in program.places:
+            if place.module:
+                layer_names |= {id(layer): name for name, layer in place.module.layers().items()}
+        suspects: set[int] = set()
+
+        def interpreter(function: Flat, arrays: Sequence[Any]) -> list[Any]:
             trace = _backends.tracing(program.framework)
-            [(array, suspects)] = trace(self._compute, arrays, origins, self._observe, layers)
-            bad = ~np.isfinite(Leaf.of("", array).values)
-        return int(np.count_nonzero(bad if self._excused is None else bad & ~self._excused)), suspects
+            [(array, reaching)] = trace(function, arrays, origins, self._observe, layer_names)
+            suspects.update(reaching)
+            return [array]
 
-    def _compute(self, arrays: Sequence[Any]) -> list[Any]:
-        program = self._program
-        if not self._cotangents:
-            return [program.outputs(arrays)[self._result]]
-        outputs, pullback = program.vjp(arrays)
-        likes = (Leaf(name, self._cotangents[name].values, *_form(program, y)) for name, y in outputs.items())
-        gradients = pullback([incoming_gradient(program, like, like) for like in likes])
-        return [g for i, g in zip(program.checked, gradients, strict=True) if program.inputs[i].name == self._result]
+        run = replace(self._run, values=values[: len(program.inputs)])
+        is_bad = ~np.isfinite(execute(run, [self._key], interpreter=interpreter)[self._key].values)
+        if self._excused is not None:
+            is_bad &= ~self._excused
+        return int(np.count_nonzero(is_bad)), frozenset(suspects)
 
-    def _of_input(self, number: int, leaf: Leaf) -> Origins:
+    def _origins_of_input(self, number: int, leaf: Leaf) -> Origins:
         if not leaf.dtype.inexact or np.isfinite(leaf.values).all():
             return frozenset()
-        nans = np.isnan(leaf.values)
-        index = list(map(int, np.argwhere(nans if nans.any() else np.isinf(leaf.values))[0]))
-        self._found[number] = Origin(
-            f"{leaf.name}: it holds {leaf.values[tuple(index)]} at {index}", None, not nans.any()
-        )
+        is_nan = np.isnan(leaf.values)
+        index = list(map(int, np.argwhere(is_nan if is_nan.any() else np.isinf(leaf.values))[0]))
+        description = Origin.ARGUMENT(name=leaf.name, value=leaf.values[tuple(index)], index=index)
+        self._sources[number] = _Source(leaf.name, description, is_mask=not is_nan.any())
         return frozenset({number})
 
     def _observe(self, operation: Operation, inherited: Origins) -> tuple[Origins, bool]:
-        arrays = [np.asarray(x) for x in operation.operands]
-        is_nan = np.isnan(operation.result)
-        if is_nan.any() and not any(np.isnan(x).any() for x in arrays if x.ndim or inherited):
-            fresh = is_nan
-        elif all(np.isfinite(x).all() for x in arrays):
-            fresh = ~np.isfinite(operation.result)
-        else:
-            fresh = _from_finite(operation.result, arrays)
-        if not fresh.any():
+        is_new = _new_bad_elements(operation, inherited)
+        if not is_new.any():
             return inherited, False
-        if operation.number not in self._found:
-            site, backward = operation.site, bool(self._cotangents)
-            name = operation.within or operation.name
-            parts = (site.line, name, "backward" if backward else "forward", site.layer and f"in {site.layer}")
-            text = f"{', '.join(filter(None, parts))}: {wording.given(operation, fresh, backward=backward)}"
-            self._found[operation.number] = Origin(text, site.line)
+        if operation.number not in self._sources:
+            self._sources[operation.number] = _source(operation, is_new, is_backward=self._key.is_derivative)
         return inherited | {operation.number}, operation.number in self._healed
 
 
+def _source(operation: Operation, is_new: Array, *, is_backward: bool) -> _Source:
+    site, name = operation.site, operation.within or operation.name
+    parts = [
+        site.line,
+        name,
+        "backward" if is_backward else "forward",
+        site.layer and Origin.IN_LAYER(layer=site.layer),
+    ]
+    cause = cause_of(operation, is_new, is_backward=is_backward)
+    return _Source((site, name), Origin.OPERATION(site=[part for part in parts if part], cause=cause))
+
+
+def _new_bad_elements(operation: Operation, inherited: Origins) -> Array:
+    """The elements that this operation made non-finite, and did not just pass on."""
+    operands = [np.asarray(x) for x in operation.operands]
+    is_nan: Array = np.isnan(operation.result)
+    if is_nan.any() and not any(np.isnan(x).any() for x in operands if x.ndim or inherited):
+        return is_nan
+    return _from_finite(operation.result, operands)
+
+
 def _from_finite(result: Array, operands: Sequence[Array]) -> Array:
-    """The bad elements of an elementwise result whose own operands are finite, though others are not."""
+    """The bad elements whose own operands are finite. If others are not, only an elementwise result has any."""
     fresh = ~np.isfinite(result)
     for operand in operands:
         if not np.isfinite(operand).all():
             is_aligned = operand.shape == result.shape and np.array_equal(fresh | ~np.isfinite(operand), fresh)
             fresh = fresh & np.isfinite(operand) if is_aligned else np.zeros(result.shape, bool)
     return np.asarray(fresh)
-
-
-def _form(program: Program, array: Any) -> tuple[Any, Any, str]:
-    dtype, device = program.arrays.describe(array)
-    return dtype, program.arrays, device

@@ -8,7 +8,8 @@ from typing import Any
 
 from .._core import scope
 from .._core.arguments import checked_int, checked_number
-from .._execution.state import reached
+from .._core.axes import Axes
+from .._run.state import reached
 
 
 def on_ranks(
@@ -47,13 +48,11 @@ def on_ranks(
     if not callable(f):
         raise TypeError(f"expected a function, not {type(f).__name__}; the function comes before the ranks")
     size, seconds, axes = checked_int("ranks", ranks, 1), checked_timeout(timeout), join_axes(join)
-    each = list(split) if isinstance(split, tuple | list) else None
-    if any(axis is not None and type(axis) is not int for axis in each or [split]):
-        raise TypeError(f"split must be an axis or None, for all arguments or for each, not {split!r}")
+    split_axes = Axes.of("split", split)
 
     def on_each_rank(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        call_for = functools.partial(call_on, Call(f, args, kwargs), split, size)
+        call_for = functools.partial(call_on, Call(f, args, kwargs), split_axes, size)
         replies = run_on_ranks(call_for, size, seconds, on_cuda=uses_cuda([*args, *kwargs.values(), *reached(f)]))
         result, scope.current.shards = joined(replies, axes)
         return result

@@ -8,18 +8,16 @@ from typing import Any
 from .. import _backends
 from .._backends import argument_trees, owner
 from .._backends.torch import distributed
+from .._core.axes import Axes
 from .._core.trees import Path, render
 from .messages import Call
 
 
-def call_on(call: Call, split: Any, size: int, rank: int) -> Call:
-    """`split` is an axis or None, for all arguments or for each positional one."""
-    each = split if isinstance(split, tuple | list) else None
-    if each is not None and len(each) != len(call.args):
-        raise ValueError(f"split has {len(each)} entries, and args {len(call.args)}; give one for each argument")
-    args = (_part(f"args[{i}]", x, split if each is None else each[i], rank, size) for i, x in enumerate(call.args))
-    kwargs = {k: _part(k, x, split if each is None else None, rank, size) for k, x in call.kwargs.items()}
-    return Call(call.function, tuple(args), kwargs)
+def call_on(call: Call, split: Axes, size: int, rank: int) -> Call:
+    split.require_one_for_each(len(call.args))
+    args = tuple(_part(position, value, split, rank, size) for position, value in enumerate(call.args))
+    kwargs = {keyword: _part(keyword, value, split, rank, size) for keyword, value in call.kwargs.items()}
+    return Call(call.function, args, kwargs)
 
 
 def uses_cuda(values: Sequence[Any]) -> bool:
@@ -32,14 +30,16 @@ def uses_cuda(values: Sequence[Any]) -> bool:
     return any(device and device.startswith("cuda") for device in devices)
 
 
-def _part(name: str, argument: Any, axis: Any, rank: int, size: int) -> Any:
+def _part(argument: int | str, value: Any, split: Axes, rank: int, size: int) -> Any:
+    """`argument` is the position or the keyword of `value`."""
+    root = f"args[{argument}]" if isinstance(argument, int) else argument
+
     def shard(path: Path, leaf: Any) -> Any:
-        if (backend := owner(leaf)) is None or not leaf.ndim:
+        backend, name = owner(leaf), root + render(path)
+        if backend is None or (axis := split.axis_of(argument, name, tuple(leaf.shape))) is None:
             return leaf
         if backend.name != "torch":
-            raise TypeError(f"split cuts torch tensors, and {name}{render(path)} belongs to {backend.name}")
-        if not -leaf.ndim <= axis < leaf.ndim:
-            raise ValueError(f"split={axis} is no axis of {name}{render(path)}, whose shape is {tuple(leaf.shape)}")
+            raise TypeError(f"split cuts torch tensors, and {name} belongs to {backend.name}")
         return distributed.shard(leaf, axis, rank, size)
 
-    return argument if axis is None else argument_trees.map(shard, argument)
+    return argument_trees.map(shard, value) if split.applies_to(argument) else value

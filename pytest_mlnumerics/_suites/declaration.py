@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
@@ -23,6 +22,7 @@ from .._checks.gradients.checks import check_grads
 from .._checks.reference.checks import check_autocast, check_reference
 from .._compare.options import make_options
 from .._core.arguments import check_keywords
+from .._core.axes import Axes
 from .._core.dtypes import FLOAT32, as_dtype
 from .._core.errors import NotApplicable, NothingToDifferentiate
 from .autotuning import in_each_configuration
@@ -40,10 +40,14 @@ def _keywords(check: Callable[..., Any]) -> list[str]:
     return [*own, *_CLOSENESS, "err_msg"] if "closeness" in parameters else own
 
 
-def _has_rows(batch_axis: Any, args: Any) -> bool:
-    axes = batch_axis if isinstance(batch_axis, tuple | list) else itertools.repeat(batch_axis)
-    pairs = ((getattr(x, "shape", ()), axis) for x, axis in zip(args, axes, strict=False) if isinstance(axis, int))
-    return all(shape[axis] > 1 for shape, axis in pairs if -len(shape) <= axis < len(shape))
+def _has_rows(batch_axis: Axes, args: Any) -> bool:
+    batch_axis.require_one_for_each(len(args))
+    for position, argument in enumerate(args):
+        shape = tuple(getattr(argument, "shape", ()))
+        axis = batch_axis.axis_of(position, f"args[{position}]", shape)
+        if axis is not None and shape[axis] < 2:
+            return False
+    return True
 
 
 def _below_this_module(error: BaseException) -> TracebackType | None:
@@ -77,7 +81,7 @@ class Declaration:
         elif not isinstance(arguments := self.inputs(dtype, device), st.SearchStrategy):
             raise TypeError(f"inputs must return a strategy for tuples of arguments, not {arguments!r}")
         if "batch_axis" in given:  # the check tries a single row by itself
-            arguments = arguments.filter(functools.partial(_has_rows, given["batch_axis"]))
+            arguments = arguments.filter(functools.partial(_has_rows, Axes.of("batch_axis", given["batch_axis"])))
         given = {"f": self._built(self.f, dtype, device), **given}
         unsupported: dict[str, str] = {}
         checked = 0

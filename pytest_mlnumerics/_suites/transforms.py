@@ -12,9 +12,13 @@ from .._backends import owner
 from .._checks.reference.checks import check_reference
 from .._core.errors import NotApplicable
 from .._core.exceptions import Unsupported, attempt, call_user
+from .._core.findings import Report
 from .._core.results import CheckResult
-from .._execution.checking import counted
-from .._execution.prepare import Request
+from .._judge.policy import make_policy
+from .._report.conclusion import conclude
+from .._report.text import word
+from .._report.words.skips import Part, Why
+from .._run.prepare import Request
 
 _SECOND = 0.75  # times the first example, which keeps signs, order, probabilities and positive definiteness
 
@@ -38,26 +42,53 @@ def check_transforms(
         The transforms that were checked, and those that `f` does not support.
     """
     __tracebackhide__ = True
+    policy = make_policy("check_transforms", err_msg=options.get("err_msg", ""))
     request = Request.of(f, args, kwargs)
-    args, kwargs, framework = request.args, request.kwargs, request.framework
-    if framework == "numpy":
+    if request.framework == "numpy":
         raise TypeError("NumPy has no transforms; pass torch tensors or JAX arrays")
-    library, unsupported = importlib.import_module(framework), {}
-    options |= {"kwargs": kwargs} if kwargs else {}
-    if framework == "torch" and _is_registered(library, f):
-        library.library.opcheck(f, args, kwargs)
-    if framework == "torch" and (why := _lacks_compiler(library)):
-        unsupported["torch.compile"] = why
-    elif framework == "torch":  # it falls back to eager by itself, so an exception is a fault
-        _compare("torch.compile", _compiled(library, f), f, args, options)
-    elif why := _why_unsupported(jitted := library.jit(f), args, kwargs):
-        unsupported["jit"] = why
-    else:
-        _compare("jit", jitted, f, args, options)
+    # A preset ends the search for a tolerance, so that no marker or ini option loosens this check.
+    options = {"preset": "scaled", "kwargs": request.kwargs, **options}
 
-    numpy = library if framework == "torch" else library.numpy
-    axes = tuple(0 if owner(x) else None for x in args)
-    batch = tuple(numpy.stack([x, _second(x)]) if owner(x) else x for x in args)
+    report = Report()
+    compilers = {"torch": ("torch.compile", _under_torch_compile), "jax": ("jit", _under_jit)}
+    for name, check in compilers[request.framework], ("vmap", _under_vmap):
+        if declined := check(request, options):
+            report.skip(Part.TRANSFORM(transform=name), Why.RAISES(error=declined))
+        else:
+            report.checked.append(name)
+    if not report.checked:
+        raise NotApplicable("; ".join(f"without {word(skip.part)}: {word(skip.why)}" for skip in report.skips))
+    return conclude(policy, report)
+
+
+def _under_torch_compile(request: Request, options: Mapping[str, Any]) -> Unsupported | None:
+    __tracebackhide__ = True
+    torch, f = importlib.import_module("torch"), request.function
+    if _is_registered(torch, f):
+        torch.library.opcheck(f, request.args, request.kwargs)
+    # It falls back to eager by itself, so an exception from anything but the compiler is a fault.
+    if not (declined := _lacks_compiler(torch)):
+        _compare("torch.compile", _compiled(torch, f), f, request.args, options)
+    return declined
+
+
+def _under_jit(request: Request, options: Mapping[str, Any]) -> Unsupported | None:
+    __tracebackhide__ = True
+    jitted = importlib.import_module("jax").jit(request.function)
+    if not (declined := _declines(jitted, request.args, request.kwargs)):
+        _compare("jit", jitted, request.function, request.args, options)
+    return declined
+
+
+def _under_vmap(request: Request, options: Mapping[str, Any]) -> Unsupported | None:
+    __tracebackhide__ = True
+    f, library = request.function, importlib.import_module(request.framework)
+    if request.framework == "torch":
+        stack, tree_map = library.stack, library.utils._pytree.tree_map
+    else:
+        stack, tree_map = library.numpy.stack, library.tree.map
+    axes = tuple(0 if owner(x) else None for x in request.args)
+    batch = tuple(stack([x, _second(x)]) if owner(x) else x for x in request.args)
 
     def mapped(*batch: Any, **kwargs: Any) -> Any:
         return call_user(library.vmap(functools.partial(f, **kwargs), axes), *batch)
@@ -65,17 +96,11 @@ def check_transforms(
     def looped(*batch: Any, **kwargs: Any) -> Any:
         examples = ([x if axis is None else x[row] for x, axis in zip(batch, axes, strict=True)] for row in (0, 1))
         results = [call_user(f, *example, **kwargs) for example in examples]
-        tree_map = library.utils._pytree.tree_map if framework == "torch" else library.tree.map
-        return tree_map(lambda *rows: numpy.stack(rows), *results)
+        return tree_map(lambda *rows: stack(rows), *results)
 
-    if why := _why_unsupported(mapped, batch, kwargs):
-        unsupported["vmap"] = why
-    else:
+    if not (declined := _declines(mapped, batch, request.kwargs)):
         _compare("vmap", mapped, looped, batch, options)
-    transforms = ("torch.compile" if framework == "torch" else "jit", "vmap")
-    if len(unsupported) == len(transforms):
-        raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in unsupported.items()))
-    return CheckResult(tuple(name for name in transforms if name not in unsupported), counted(unsupported))
+    return declined
 
 
 def _compare(transform: str, f: Any, plain: Any, args: Any, options: Mapping[str, Any]) -> None:
@@ -84,9 +109,10 @@ def _compare(transform: str, f: Any, plain: Any, args: Any, options: Mapping[str
     check_reference(f, plain, args, **{**options, "err_msg": err_msg})
 
 
-def _why_unsupported(f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> str | None:
+def _declines(f: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Unsupported | None:
     copies = [x.detach().clone() if hasattr(x, "detach") else x for x in args]
-    return str(found) if isinstance(found := attempt(call_user, f, *copies, **kwargs), Unsupported) else None
+    result = attempt(call_user, f, *copies, **kwargs)
+    return result if isinstance(result, Unsupported) else None
 
 
 def _second(array: Any) -> Any:
@@ -108,5 +134,5 @@ def _compiled(torch: Any, f: Any) -> Any:
 
 
 @functools.cache
-def _lacks_compiler(torch: Any) -> str | None:
-    return _why_unsupported(torch.compile(lambda x: x + 1), [torch.ones(2)], {})
+def _lacks_compiler(torch: Any) -> Unsupported | None:
+    return _declines(torch.compile(lambda x: x + 1), [torch.ones(2)], {})

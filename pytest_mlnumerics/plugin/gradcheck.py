@@ -21,7 +21,7 @@ def marker_options(marks: Sequence[pytest.Mark]) -> dict[str, Any]:
     for mark in reversed(marks):
         try:
             options |= arguments(mark, list(OPTIONS), positional=5)
-            checked_options(**(OPTIONS | options))
+            checked_options("gradcheck", "", **(OPTIONS | options))
         except (TypeError, ValueError) as error:
             error.args = (f"{error}. {OWN_LABEL}",)
             raise

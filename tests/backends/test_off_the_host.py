@@ -8,8 +8,9 @@ import torch
 from torch._lazy import ts_backend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_mlnumerics import allclose, assert_close, requires_cuda
+from pytest_mlnumerics import allclose, assert_close, check_reference, requires_cuda
 from pytest_mlnumerics._backends.torch import storage
+from pytest_mlnumerics._backends.torch.arrays import TorchArrays
 
 start_lazy_device = functools.cache(ts_backend.init)
 
@@ -84,3 +85,25 @@ def test_at_the_edge_of_the_tolerance(device, dtype, error, block_bytes, monkeyp
     actual = expected.clone()
     actual[-1, 5] += error * 0.5
     assert bool(allclose(actual.to(device).T, expected.to(device), rtol=0.125, atol=0.25)) == (error < 1)
+
+
+def outer_sine(device, x, factor=1):
+    """Its argument is on the CPU, since a lazy tensor has no storage that a check could copy."""
+    return (x[:, None] + x).to(device).sin() * factor
+
+
+@pytest.mark.parametrize("grads", [False, True])
+def test_a_passing_check_leaves_its_results_on_their_device(device, grads, monkeypatch):
+    # A lazy tensor has no views under a dispatch mode, so this counts at the backend's one way to NumPy.
+    copied, to_numpy = [], TorchArrays.to_numpy
+    monkeypatch.setattr(TorchArrays, "to_numpy", lambda self, x: copied.append(x.numel()) or to_numpy(self, x))
+    f, x = functools.partial(outer_sine, device), torch.randn(1000)
+    check_reference(f, f, x, grads=grads)
+    assert 0 < sum(copied) < x.numel() ** 2 / 10  # the argument, its gradient, and a sample of each result
+
+
+def test_a_check_reports_a_result_that_lies_on_a_device(device):
+    plain, factors = functools.partial(outer_sine, device), torch.ones(100, 100)
+    factors[7, 9] = 1.1
+    with pytest.raises(AssertionError, match=rf"(?s)output: 1 of 10,000 elements.* on {device}:0.*\[7, 9\]"):
+        check_reference(functools.partial(plain, factor=factors.to(device)), plain, torch.rand(100), grads=False)

@@ -1,21 +1,31 @@
 """The engine that compares a formula with finite differences, without the checks around it."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 
-from pytest_mlnumerics._checks.gradients.failures import CannotTell, WrongDerivative
 from pytest_mlnumerics._checks.gradients.groups import check_formulas
 from pytest_mlnumerics._checks.gradients.point import Point
 from pytest_mlnumerics._checks.gradients.rules import Settings
-from pytest_mlnumerics._execution.plan import make_plan
-from pytest_mlnumerics._execution.prepare import Request
+from pytest_mlnumerics._core.findings import Stop
+from pytest_mlnumerics._report.text import word
+from pytest_mlnumerics._run.plan import make_plan
+from pytest_mlnumerics._run.prepare import Request
 
 
 def resolution(f, args, modes=("rev",)):
     point = Point(make_plan(Request.of(f, args)).program, None)
     with np.errstate(all="ignore"):
         return check_formulas(point, modes, Settings(None, None, None, np.random.default_rng(0)))
+
+
+@contextlib.contextmanager
+def stops_as_wrong():
+    with pytest.raises(Stop) as caught:
+        yield caught
+    assert caught.value.finding.is_wrong
 
 
 def inputs(count, size=16):
@@ -44,14 +54,14 @@ def test_one_wrong_element_of_one_input_among_many_is_named_however_faint(modes,
     def f(*xs):
         return torch.stack(xs[:7] + xs[8:]).sin().sum(0) + weight * steeper(xs[7], factors).sin()
 
-    with pytest.raises(WrongDerivative) as caught:
+    with stops_as_wrong() as caught:
         resolution(f, inputs(12), modes)
-    assert "args[7][5]" in caught.value.lines[0]
+    assert "args[7][5]" in word(caught.value.finding.notes[0])
 
 
 def test_errors_that_cancel_between_inputs_are_found():
     x = inputs(1)[0]
-    with pytest.raises(WrongDerivative):
+    with stops_as_wrong():
         resolution(lambda a, b: (steeper(a, 1.001) + steeper(b, 0.999)).sin(), (x, x.clone()))
 
 
@@ -61,11 +71,11 @@ def test_the_resolution_follows_the_noise_and_holds():
 
     found = resolution(in_float32, inputs(1))
     assert resolution(torch.sin, inputs(1)) < found / 100 < 1e-5
-    with pytest.raises(WrongDerivative):
+    with stops_as_wrong():
         resolution(lambda x: in_float32(x, 1 + 4 * found), inputs(1))
 
 
 def test_a_function_that_is_all_noise_does_not_pass():
     rng = np.random.default_rng(0)
-    with pytest.raises((CannotTell, WrongDerivative)):
+    with pytest.raises(Stop):
         resolution(lambda x: x.sin() + 100 * torch.from_numpy(rng.normal(size=16)), inputs(1))

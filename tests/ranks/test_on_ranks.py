@@ -12,10 +12,10 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-from benchmarks.subjects import rank_steps
 import torch
 import torch.distributed as dist
 
+from benchmarks.subjects import rank_steps
 from pytest_mlnumerics import check_reference, on_ranks
 
 CALLS = []

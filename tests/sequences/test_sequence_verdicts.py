@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from benchmarks.subjects.sequence_models import FAULTS, RIGHT, VOCABULARY, WIDTH, WINDOW, Decoder
 
+from benchmarks.subjects.sequence_models import FAULTS, RIGHT, VOCABULARY, WIDTH, WINDOW, Decoder
 from pytest_mlnumerics import InconclusiveCheck, check_causal, check_incremental, check_packing, check_padding
 
 # What the report of each fault must say. That at one block's boundary needs a long sequence, and has its own test.

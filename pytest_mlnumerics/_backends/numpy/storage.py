@@ -9,12 +9,24 @@ from typing import Any
 import numpy as np
 
 from ..._core.blocks import SAMPLE, blocks, memory_order, sample_positions
-from ..._core.dtypes import Array, widen
+from ..._core.dtypes import Array, DType, widen
 
 _BLOCK = 1 << 16  # two inputs and two buffers of float32 stay in a 1 MB cache
 
 
 class HostStorage:
+    xp: Any = np
+
+    def cast(self, data: Array, dtype: DType) -> Array:
+        return dtype.store(data)
+
+    def positions(self, mask: Array, *, sampled: bool = False) -> Array:
+        positions = np.flatnonzero(mask)
+        return positions[sample_positions(positions.size)] if sampled else positions
+
+    def sum_of_squares(self, data: Array) -> float:
+        return float(np.einsum("i,i", data, data, dtype=np.float64))
+
     def host(self, data: Array) -> Array:
         return data
 

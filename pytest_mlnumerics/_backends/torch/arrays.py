@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._core.blocks import SAMPLE
 from ..._core.dtypes import Array, DType, as_dtype
 from ..._core.layouts import Layout
 from ..._core.private import convenience
@@ -24,6 +25,8 @@ _IN_NUMPY = {
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _PACKED = getattr(torch, "float4_e2m1fn_x2", None)
+# The dtypes for which every accelerator has the operators that a check's comparison needs.
+_COMPARED_ON_DEVICE = (*_IN_NUMPY, torch.bfloat16)
 _FEW_KERNELS = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -41,6 +44,7 @@ class _Alias(torch.autograd.Function):
 
 class TorchArrays(Arrays):
     name = "torch"
+    device_storage = TENSORS
 
     def view(self, array: torch.Tensor) -> View:
         dtype = _IN_NUMPY.get(array.dtype)
@@ -66,6 +70,12 @@ class TorchArrays(Arrays):
 
     def is_plain(self, array: torch.Tensor) -> bool:
         return super().is_plain(array) and not _is_wrapper(array)
+
+    def stays_on_device(self, array: torch.Tensor) -> bool:
+        # A comparison reads a sample of each result anyway, so a smaller one comes to the host whole.
+        if array.is_cpu or array.is_meta or array.numel() <= SAMPLE:
+            return False
+        return type(array) in _PLAIN and array.dtype in _COMPARED_ON_DEVICE and not _is_storageless(array)
 
     def densified(self, array: torch.Tensor) -> torch.Tensor:
         return array if array.layout == torch.strided else array.to_dense()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from ..._core.blocks import blocks, memory_order, sample_positions
-from ..._core.dtypes import Array
+from ..._core.dtypes import Array, DType
 
 # On the CPU a block stays in cache. On an accelerator it is large enough to hide the cost of a launch.
 _CPU_BLOCK_BYTES = 1 << 21
@@ -17,6 +18,18 @@ _DEVICE_BLOCK_BYTES = 1 << 27
 
 
 class TensorStorage:
+    xp: Any = torch
+
+    def cast(self, data: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return data.to(getattr(torch, dtype.name))
+
+    def positions(self, mask: torch.Tensor, *, sampled: bool = False) -> Array:
+        positions = mask.reshape(-1).nonzero().reshape(-1)
+        return self.host(self.take(positions) if sampled else positions)
+
+    def sum_of_squares(self, data: torch.Tensor) -> float:
+        return float(data.square().sum(dtype=torch.float32 if data.is_mps else torch.float64))
+
     def host(self, data: torch.Tensor) -> Array:
         if data.is_floating_point() and data.itemsize < 4:
             data = data.float()

@@ -4,35 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from ..._core.axes import Axes
 from ..._core.dtypes import Array, widen
 from ..._core.exceptions import Unsupported, attempt
-from ..._execution.keys import Key, Kind, Results
-from ..._execution.leaves import Leaf
-from .agreement import Broken, Contract, unsupported_by_f
-from .trials import INCOMING, Case, run
+from ..._core.findings import Stop
+from ..._core.keys import Key, Kind
+from ..._report.words.common import Frame
+from ..._report.words.contract import Broken, When
+from ..._report.words.skips import Part, Why
+from ..._run.elements import zeros_like
+from ..._run.leaves import Leaf
+from ..._run.program import argument_leaves
+from ..._run.runs import Results, Run
+from .contract import Contract, broken, stop_at
+from .tensors import holding, tensors_of, with_tensors
+
+_RowAxes: TypeAlias = Mapping[Key, int]  # for each tensor or result that has rows, the axis along which they lie
 
 
-def batch_axes(case: Case, batch_axis: Any) -> dict[str, int]:
-    """The axis of each batched argument, by name."""
-    count = len(case.program.args)
-    each = list(batch_axis) if isinstance(batch_axis, tuple | list) else None
-    if any(axis is not None and type(axis) is not int for axis in each or [batch_axis]):
-        raise TypeError(f"batch_axis must be an int, or an int or None for each argument, not {batch_axis!r}")
-    if each is not None and len(each) != count:
-        raise ValueError(f"batch_axis has {len(each)} entries, and args {count}; give one for each argument")
-    axes, leaves = {}, replace(case, cotangents={}).tensors
-    for name, leaf in leaves.items():
-        position = int(name[5 : name.index("]")]) if name.startswith("args[") else None
-        axis = batch_axis if each is None else None if position is None else each[position]
-        if axis is not None and (each is not None or leaf.values.ndim):
-            if not -leaf.values.ndim <= axis < leaf.values.ndim:
-                raise ValueError(f"batch_axis={axis} is no axis of {name}, whose shape is {leaf.values.shape}")
-            axes[name] = axis % leaf.values.ndim
-    sizes = {name: leaves[name].values.shape[axis] for name, axis in axes.items()}
+def batched_arguments(run: Run, batch_axis: Axes) -> _RowAxes:
+    program, tensors = run.program, tensors_of(run)
+    batch_axis.require_one_for_each(len(program.args))
+    axes = {}
+    for argument, name, _ in argument_leaves(program.args, program.kwargs):
+        key = Key(Kind.ARGUMENT, name)
+        if key in tensors and (axis := batch_axis.axis_of(argument, name, tensors[key].shape)) is not None:
+            axes[key] = axis
+
+    sizes = {key.name: tensors[key].shape[axis] for key, axis in axes.items()}
     if len(set(sizes.values())) != 1 or min(sizes.values()) < 2:
         raise ValueError(
             f"batch_axis needs one size, of at least 2, in all batched arguments, and finds {sizes}."
@@ -41,92 +44,119 @@ def batch_axes(case: Case, batch_axis: Any) -> dict[str, int]:
     return axes
 
 
-def check_batch(contract: Contract, arguments: Mapping[str, int]) -> None:
+def check_batch(contract: Contract, arguments: _RowAxes) -> None:
     __tracebackhide__ = True
-    case = contract.case
     first, axis = next(iter(arguments.items()))
-    size = case.tensors[first].values.shape[axis]
-    rows, outputs = np.arange(size), {name: y for name, y in contract.plain.items() if name.kind is Kind.OUTPUT}
-    subsets = [rows[: size - 1], rows[-1:]] if size > 2 else [rows[-1:]]
-    if isinstance(fewer := attempt(run, _rows(replace(case, cotangents={}), arguments, subsets[0])), Unsupported):
-        contract.skipped["batch: another number of rows"] = unsupported_by_f(fewer)
-        subsets, results = [], {key: axis for key, y in outputs.items() if y.values.shape[axis : axis + 1] == (size,)}
-    else:
-        changed = {key: _changed_axes(y, fewer.results[key], size) for key, y in outputs.items()}
-        results = {key: axes[0] for key, axes in changed.items() if len(axes) == 1}
-    contract.skipped.update(
-        {
-            f"batch: {name}": "it lacks the axis; select the others with outputs="
-            for name in outputs
-            if name not in results
-        }
-    )
+    rows = np.arange(tensors_of(contract.run)[first].shape[axis])
+    subsets = [rows[:-1], rows[-1:]] if rows.size > 2 else [rows[-1:]]
+
+    fewer = attempt(contract.execute, _only_rows(contract.run.without_derivative(), arguments, subsets[0]))
+    if isinstance(fewer, Unsupported):
+        contract.report.skip(Part.OTHER_ROW_COUNT(), Why.UNSUPPORTED(error=fewer))
+        subsets = []
+    results = _batched_outputs(contract, fewer, axis, rows.size)
     if not results:
-        contract.skipped["batch"] = "no output has the axis"
+        contract.skip_clause("batch", Why.NO_BATCHED_OUTPUT())
         return
-    # A mean over the rows rightly depends on their number, so its gradient is left out too.
-    batched = {key.name: axis for key, axis in results.items()}
-    unbatched = {
-        INCOMING.format(n): {"values": np.zeros_like(u.values)} for n, u in case.cotangents.items() if n not in batched
-    }
+
+    inputs, unbatched = dict(arguments), {}
+    for name, cotangent in contract.run.cotangents.items():
+        if Key(Kind.OUTPUT, name) in results:
+            inputs[Key(Kind.COTANGENT, name)] = results[Key(Kind.OUTPUT, name)]
+        else:  # a mean over the rows rightly depends on their number, so its gradient is left out too
+            unbatched[Key(Kind.COTANGENT, name)] = zeros_like(cotangent)
     if unbatched:
-        contract = contract.on(case := case.changed(unbatched))
-    inputs = {**arguments, **{INCOMING.format(name): axis for name, axis in batched.items() if name in case.cotangents}}
-    results |= {key: axis for name, axis in arguments.items() if (key := Key(Kind.GRADIENT, name)) in contract.plain}
-    for kept in (rows[::2], rows[1::2]):
-        found = _taken(run(_replaced(case, inputs, kept)).results, results, kept)
-        when = f"in rows {kept[0]}::2, when the other rows change"
-        contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
+        contract = contract.on(with_tensors(contract.run, unbatched))
+    for key, axis in arguments.items():
+        if Key(Kind.GRADIENT, key.name) in contract.plain:
+            results[Key(Kind.GRADIENT, key.name)] = axis
+
+    for kept in rows[::2], rows[1::2]:
+        _check_other_rows(contract, inputs, results, kept)
     for kept in subsets:
-        when = f"with {kept.size} of {size} rows"
-        if isinstance(outcome := attempt(run, _rows(case, inputs, kept)), Unsupported):
-            contract.skipped["batch: another number of rows"] = unsupported_by_f(outcome)
-            continue
-        found = contract.require_clean(outcome, "batch", when)
-        for key, rows_alone in _taken(contract.plain, results, kept).items():
-            if (shape := found[key].values.shape) != rows_alone.values.shape:
-                raise Broken("batch", "forward", f"{when}, {key} has shape {shape}, not {rows_alone.values.shape}")
-        try:
-            contract.require_agreement("batch", when, _put_back(found, contract.plain, results, kept))
-        except Broken:
-            if not contract.is_random:
-                raise
-            contract.skipped["batch: another number of rows"] = "the random draws follow it; switch dropout off"
+        _check_fewer_rows(contract, inputs, results, kept, rows.size)
 
 
-def _changed_axes(whole: Leaf, fewer: Leaf, size: int) -> list[int]:
-    if whole.values.ndim != fewer.values.ndim:  # a squeeze has dropped the axis, which is reported later
-        return [axis for axis, side in enumerate(whole.values.shape) if side == size][:1]
-    sides = zip(whole.values.shape, fewer.values.shape, strict=False)
-    changed = [axis for axis, (before, after) in enumerate(sides) if before != after]
-    return changed if all(whole.values.shape[axis] == size for axis in changed) else []
+def _batched_outputs(contract: Contract, fewer: Results | Unsupported, axis: int, size: int) -> dict[Key, int]:
+    """An output has rows along the one axis that shrinks in a run on `fewer` rows. Without one, its shape must tell."""
+    batched = {}
+    for name, whole in contract.plain.outputs.items():
+        key = Key(Kind.OUTPUT, name)
+        if isinstance(fewer, Unsupported):
+            axes = [axis] if whole.shape[axis : axis + 1] == (size,) else []
+        else:
+            axes = _shrunk_axes(whole, fewer[key], size)
+        if len(axes) == 1:
+            batched[key] = axes[0]
+        else:
+            contract.report.skip(Part.OF_CLAUSE(clause="batch", part=key), Why.LACKS_BATCH_AXIS())
+    return batched
 
 
-def _rows(case: Case, axes: Mapping[str, int], kept: Array) -> Case:
-    tensors = case.tensors
-    return case.changed({n: {"values": tensors[n].values.take(kept, axis), "layout": None} for n, axis in axes.items()})
+def _shrunk_axes(whole: Leaf, fewer: Leaf, size: int) -> list[int]:
+    if len(whole.shape) != len(fewer.shape):  # a squeeze has dropped the axis, which is reported later
+        return [axis for axis, side in enumerate(whole.shape) if side == size][:1]
+    changed = [axis for axis, side in enumerate(whole.shape) if side != fewer.shape[axis]]
+    return changed if all(whole.shape[axis] == size for axis in changed) else []
 
 
-def _replaced(case: Case, axes: Mapping[str, int], kept: Array) -> Case:
-    """Each other row takes its neighbour's values, which are valid ones, with floats shrunk so that they differ."""
-    changes = {}
-    for name, axis in axes.items():
-        leaf = case.tensors[name]
+def _check_other_rows(contract: Contract, inputs: _RowAxes, results: _RowAxes, kept: Array) -> None:
+    __tracebackhide__ = True
+    changed = contract.execute(_with_other_rows(contract.run, inputs, kept))
+    rows = {key: changed[key].values.take(kept, axis) for key, axis in results.items()}
+    when = When.OTHER_ROWS_CHANGE(first=kept[0])
+    contract.require_agreement("batch", when, _put_back(rows, contract.plain, results, kept))
+
+
+def _check_fewer_rows(contract: Contract, inputs: _RowAxes, results: _RowAxes, kept: Array, size: int) -> None:
+    __tracebackhide__ = True
+    when = When.FEWER_ROWS(count=kept.size, total=size)
+    fewer = attempt(contract.execute, _only_rows(contract.run, inputs, kept))
+    if isinstance(fewer, Unsupported):
+        contract.report.skip(Part.OTHER_ROW_COUNT(), Why.UNSUPPORTED(error=fewer))
+        return
+    stop_at(contract.misuse(fewer.memory.faults, "batch", when))
+
+    for key, axis in results.items():
+        whole = contract.plain[key].shape
+        expected = (*whole[:axis], kept.size, *whole[axis + 1 :])
+        if fewer[key].shape != expected:
+            problem = Broken.ROW_SHAPE(key=key, shape=fewer[key].shape, expected=expected)
+            raise Stop(broken("batch", Frame.WITH_REASON(reason=when, problem=problem), is_backward=False))
+
+    rows = {key: fewer[key].values for key in results}
+    finding = contract.disagreement("batch", when, _put_back(rows, contract.plain, results, kept))
+    if finding and contract.is_random:
+        contract.report.skip(Part.OTHER_ROW_COUNT(), Why.DRAWS_FOLLOW_ROWS())
+    else:
+        stop_at(finding)
+
+
+def _only_rows(run: Run, axes: _RowAxes, kept: Array) -> Run:
+    tensors, changed = tensors_of(run), {}
+    for key, axis in axes.items():
+        changed[key] = replace(tensors[key], data=tensors[key].values.take(kept, axis), layout=None)
+    return with_tensors(run, changed)
+
+
+def _with_other_rows(run: Run, axes: _RowAxes, kept: Array) -> Run:
+    """Each other row takes its neighbour's values, which are valid ones. Floats also shrink, so that they differ."""
+    tensors, changed = tensors_of(run), {}
+    for key, axis in axes.items():
+        leaf = tensors[key]
         values = np.roll(leaf.values, 1, axis)
         if leaf.dtype.inexact:
             values = leaf.dtype.store(widen(values) * np.random.default_rng(0).uniform(0.3, 0.8, values.shape))
         np.moveaxis(values, axis, 0)[kept] = np.moveaxis(leaf.values, axis, 0)[kept]
-        changes[name] = {"values": values}
-    return case.changed(changes)
+        changed[key] = holding(leaf, values)
+    return with_tensors(run, changed)
 
 
-def _taken(results: Results, axes: Mapping[Key, int], kept: Array) -> Results:
-    return {key: replace(results[key], values=results[key].values.take(kept, axis)) for key, axis in axes.items()}
-
-
-def _put_back(found: Results, plain: Results, axes: Mapping[Key, int], kept: Array) -> Results:
-    """The plain results, with the rows that were found in their places."""
-    whole = {key: replace(plain[key], values=plain[key].values.copy()) for key in axes}
+def _put_back(rows: Mapping[Key, Array], plain: Results, axes: _RowAxes, kept: Array) -> Results:
+    """The plain results, with `rows` in the places of those that are `kept`."""
+    leaves = {}
     for key, axis in axes.items():
-        np.moveaxis(whole[key].values, axis, 0)[kept] = np.moveaxis(found[key].values, axis, 0)
-    return whole
+        values = plain[key].values.copy()
+        np.moveaxis(values, axis, 0)[kept] = np.moveaxis(rows[key], axis, 0)
+        leaves[key] = replace(plain[key], data=values).beside(plain[key])
+    return plain.holding(leaves)

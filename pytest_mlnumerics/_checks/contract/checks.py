@@ -8,33 +8,41 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import _backends
-from ..._core.arguments import check_name, checked_flag, checked_grads, checked_int
-from ..._core.errors import InconclusiveCheck
-from ..._core.exceptions import Unsupported, attempt
-from ..._execution.checking import checking, counted, titled
-from ..._execution.cotangents import cotangents_of
-from ..._execution.leaves import Selectors, selected
-from ..._execution.plan import Plan, is_random, make_plan
-from ..._execution.prepare import Request, Way
-from ..._judging.wording import DOUBTS
-from .agreement import Broken, Contract
-from .batch import batch_axes, check_batch
+from ..._core.arguments import check_name, checked_flag
+from ..._core.axes import Axes
+from ..._core.findings import Report
+from ..._core.messages import Message
+from ..._core.results import CheckResult
+from ..._judge.policy import Policy, make_policy
+from ..._report.conclusion import checking, conclude
+from ..._report.words.skips import Part, Why
+from ..._run.cotangents import cotangents_of
+from ..._run.guarding import Guarding, guarded_region
+from ..._run.leaves import Selectors, selected
+from ..._run.plan import is_random, make_plan
+from ..._run.prepare import CallStyle, Request
+from ..._run.program import Program
+from ..._run.runner import execute
+from ..._run.runs import MemoryLog, Results, Run
+from ..common.backward import gradients_if_wanted
+from .batch import batched_arguments, check_batch
+from .contract import Contract, stop_at
 from .layouts import check_layouts, check_offsets, check_unused_outputs
-from .memory import (
+from .memory import check_bounds, check_initialised
+from .repeat import (
     check_after_larger_values,
-    check_bounds,
     check_first_call,
-    check_initialised,
-    check_repeat,
+    check_interleaved_calls,
+    check_second_backward,
     check_second_call,
 )
-from .trials import Case, Outcome, guarding_call, run
 
 CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets")
+GUARDED_CLAUSES = ("bounds", "initialised")
 
 
 @dataclass(frozen=True)
-class ContractResult:
+class ContractResult(CheckResult):
     """What `check_contract` covered.
 
         assert "bounds" in check_contract(kernel, (x,)).checked
@@ -43,9 +51,6 @@ class ContractResult:
         checked: The clauses that hold.
         skipped: Each other clause, and each part of one that the function does not support, with the reason.
     """
-
-    checked: tuple[str, ...]
-    skipped: Mapping[str, str]
 
 
 def check_contract(
@@ -61,6 +66,7 @@ def check_contract(
     mutates: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
+    precision: Any = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> ContractResult:
@@ -83,6 +89,7 @@ def check_contract(
         mutates: The arguments that `f` is meant to write, selected as for `wrt`.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        precision: The dtype that `f` may round to inside, or "tf32".
         seed: The seed of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -93,100 +100,99 @@ def check_contract(
     left_out = frozenset([skip] if isinstance(skip, str) else skip)
     for clause in left_out:
         check_name("clause", clause, CLAUSES)
-    exact, far = checked_flag("deterministic", deterministic), checked_flag("large_offsets", large_offsets)
+    deterministic = checked_flag("deterministic", deterministic)
+    unasked = _unasked_clauses(left_out, batch_axis, checked_flag("large_offsets", large_offsets))
     request = Request.of(f, args, kwargs, wrt, outputs)
-    grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_contract", err_msg)
-    with checking(title):
-        first = Outcome()
-        watched = make_plan(request, Way(request.framework, region=functools.partial(guarding_call, first)))
-        plan = replace(watched, program=replace(watched.program, region=None))
-        case, outcome, skipped = _first_run(plan, mutates, grads, seed)
-        outcome.faults[:0] = first.faults
-        axes = {} if batch_axis is None else batch_axes(case, batch_axis)
-        unasked = {"batch": "no batch_axis was given"} if batch_axis is None else {}
-        unasked |= {} if far else {"offsets": "large_offsets is off"}
-        unasked |= dict.fromkeys(left_out, "it is in skip")
-        skipped = {**({} if grads is False else plan.skipped), **skipped, **_inapplicable(case, outcome)}
-        draws = is_random(plan.program, plan.first) or outcome.drew
-        hides_draws = outcome.drew_seed or (draws and not outcome.drew)
-        contract = Contract(case, outcome.results, exact, draws, hides_draws, left_out)
+    keywords = {"err_msg": err_msg, "seed": seed, "grads": grads, "wrt": wrt, "precision": precision}
+    policy = make_policy("check_contract", doubts_tails=True, **keywords)
+
+    with checking(policy) as report:
+        first_log = MemoryLog()
+        plan = make_plan(request, CallStyle(request.framework, region=functools.partial(guarded_region, first_log)))
+        program = replace(plan.program, region=None)
+        if policy.grads is not False:
+            report.skips += plan.skips
+        written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
+        plain = _plain_run(program, plan.first, written, policy, report)
+        batched = {} if batch_axis is None else batched_arguments(plain.run, Axes.of("batch_axis", batch_axis))
+
+        draws = is_random(program, plan.first) or plain.memory.saw_draws
+        hides_draws = plain.memory.saw_seed or (draws and not plain.memory.saw_draws)
+        contract = Contract(plain, policy, report, written, left_out, deterministic, draws, hides_draws)
+        stop_at(contract.misuse([*first_log.faults, *plain.memory.faults]))
+
         steps: list[tuple[str, Callable[[Contract], None]]] = [
             ("repeat", check_second_call),  # first, or its faults would be blamed on whatever is tried next
             ("initialised", check_initialised),
             ("bounds", check_bounds),
-            ("repeat", functools.partial(check_first_call, plan=watched)),
-            ("repeat", check_repeat),
+            ("repeat", functools.partial(check_first_call, first=plan.first)),
+            ("repeat", check_second_backward),
+            ("repeat", check_interleaved_calls),
             ("layouts", check_layouts),
-            ("batch", functools.partial(check_batch, arguments=axes)),
+            ("batch", functools.partial(check_batch, arguments=batched)),
             ("offsets", check_offsets),
             ("layouts", check_unused_outputs),  # it runs without the guard, which has found nothing by now
             ("repeat", check_after_larger_values),  # last, since what that leaves behind would spoil the others
         ]
-        guarded = _backends.guard(case.program.framework).sees_memory
-        steps = [
-            (clause, step)
-            for clause, step in steps
-            # What the guard can see of a compiled function is still tried, though the clause is not listed as checked.
-            if clause not in unasked and (clause not in skipped or (guarded and clause in CLAUSES[:2]))
-        ]
-        try:
-            contract.require_clean(outcome)
-            for _, step in steps:
+        tried = _clauses_to_try(contract, unasked)
+        for clause, step in steps:
+            if clause in tried:
                 step(contract)
-            if case.cotangents and not case.program.autodiff.is_enabled():
-                _check_without_gradients(contract, [step for clause, step in steps if clause in CLAUSES[:2]])
-        except Broken as error:
-            if error.doubt:
-                raise InconclusiveCheck(f"{title} is inconclusive: {error.headline}. {DOUBTS[error.doubt]}") from None
-            headline = f"{title}: {error.clause} is broken in the {error.which} pass: {error.headline}"
-            raise AssertionError("\n  ".join([headline, *error.lines])) from None
-        asked = {what: why for what, why in (skipped | contract.skipped).items() if what not in unasked}
-        counted(
-            {what: why + "; name the clause in skip= to accept that" * (what in CLAUSES) for what, why in asked.items()}
-        )
-        skipped = asked | unasked
-        return ContractResult(tuple(clause for clause in CLAUSES if clause not in skipped), skipped)
+        if plain.run.cotangents and not program.autodiff.is_enabled():
+            _check_without_gradients(contract, tried)
+
+        report.checked += [clause for clause in CLAUSES if not report.has_skipped(Part.CLAUSE(clause=clause))]
+        return ContractResult(**vars(conclude(policy, report)))
 
 
-def _first_run(plan: Plan, mutates: Selectors, grads: bool | None, seed: int) -> tuple[Case, Outcome, dict[str, str]]:
+def _unasked_clauses(left_out: frozenset[str], batch_axis: Any, large_offsets: bool) -> dict[str, Message]:
+    unasked = {}
+    if batch_axis is None:
+        unasked["batch"] = Why.NO_BATCH_AXIS()
+    if not large_offsets:
+        unasked["offsets"] = Why.NO_LARGE_OFFSETS()
+    return unasked | dict.fromkeys(left_out, Why.IN_SKIP())
+
+
+def _plain_run(program: Program, first: Results, written: frozenset[str], policy: Policy, report: Report) -> Results:
     """With a backward pass, if the function has one."""
     __tracebackhide__ = True
-    program = plan.program
-    written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
-    if not plan.first.outputs and not written and not plan.first.integers:
+    if not first.outputs and not written:
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
-    cotangents, why = cotangents_of(plan.first.outputs, seed), "nothing in it has a gradient"
-    if grads is not False and program.checked and cotangents and program.autodiff.differentiates:
-        outcome = attempt(run, case := Case(program, cotangents, written))
-        if isinstance(outcome, Unsupported):
-            if not program.autodiff.lacks_mode(outcome.error):
-                raise outcome.error
-            why = f"f is not differentiable ({outcome})"
-        elif outcome.has_gradients:
-            return case, outcome, {}
-    if grads:
-        raise ValueError(f"grads=True, but {why}")
-    case = Case(program.checking(set()), {}, written)
-    return case, run(case), {} if grads is False else {"the backward pass": f"{why}; pass grads=False if that is meant"}
+    run = Run(program).with_cotangents(cotangents_of(first.floating_outputs, policy.seed))
+    results = gradients_if_wanted(run, policy, report, Guarding(written), Part.BACKWARD_PASS())
+    if results is None:
+        return execute(Run(program.checking(set())), guarding=Guarding(written))
+    return results
 
 
-def _inapplicable(case: Case, outcome: Outcome) -> dict[str, str]:
-    program = case.program
-    found: dict[str, str] = {}
+def _clauses_to_try(contract: Contract, unasked: Mapping[str, Message]) -> set[str]:
+    """Note a skip for each clause that is not asked for, or cannot be checked in full."""
+    for clause, why in unasked.items():
+        contract.report.skip(Part.CLAUSE(clause=clause), why, is_requested=True)
+
+    program = contract.run.program
+    inapplicable: dict[str, Message] = {}
     if not _backends.guard(program.framework).sees_memory:
-        found |= dict.fromkeys(CLAUSES[:2], f"the guard cannot see {program.framework}'s allocations")
-    elif outcome.unseen:
-        found |= dict.fromkeys(CLAUSES[:2], f"the guard checked what it saw, but {outcome.unseen[0]}")
+        inapplicable |= dict.fromkeys(GUARDED_CLAUSES, Why.GUARD_IS_BLIND(framework=program.framework))
+    elif gaps := contract.plain.memory.gaps:
+        for clause in GUARDED_CLAUSES:  # they are still tried on what the guard can see, as of a compiled function
+            contract.skip_clause(clause, Why.GUARD_MISSED_SOME(gap=gaps[0]))
     if not program.arrays.has_layouts:
-        found |= dict.fromkeys(("layouts", "offsets"), f"{program.framework} arrays have no layouts")
-        found["inputs"] = f"{program.framework} arrays cannot be written"
-    return found
+        inapplicable |= dict.fromkeys(("layouts", "offsets"), Why.NO_LAYOUTS(framework=program.framework))
+        inapplicable["inputs"] = Why.IMMUTABLE(framework=program.framework)
+
+    for clause, why in inapplicable.items():
+        contract.skip_clause(clause, why)
+    return set(CLAUSES) - unasked.keys() - inapplicable.keys()
 
 
-def _check_without_gradients(contract: Contract, steps: Sequence[Callable[[Contract], None]]) -> None:
+def _check_without_gradients(contract: Contract, tried: set[str]) -> None:
     """The caller has switched gradients off, and the function may then take another path."""
     __tracebackhide__ = True
-    case = replace(contract.case, cotangents={})
-    contract = replace(contract, case=case, plain=contract.require_clean(run(case)))
-    for step in steps:
-        step(contract)
+    contract = contract.on(contract.run.without_derivative())
+    stop_at(contract.misuse(contract.plain.memory.faults))
+    if "initialised" in tried:
+        check_initialised(contract)
+    if "bounds" in tried:
+        check_bounds(contract)

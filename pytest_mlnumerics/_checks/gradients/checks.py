@@ -5,32 +5,34 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import _backends
 from ..._compare.engine import compare
-from ..._compare.margin import Margin
 from ..._compare.options import make_options
-from ..._compare.report import report
 from ..._core import scope
 from ..._core.arguments import check_name, checked_int, checked_number
-from ..._core.dtypes import as_precision
-from ..._core.errors import InconclusiveCheck, NothingToDifferentiate
+from ..._core.errors import NothingToDifferentiate
 from ..._core.exceptions import Unsupported, attempt, first_supported
+from ..._core.findings import Report, Skip, Stop, wrong
 from ..._core.tolerances import Amount, checked_amount
-from ..._execution.checking import checking, counted, titled
-from ..._execution.cotangents import cotangents_of
-from ..._execution.leaves import Selectors
-from ..._execution.plan import Plan, make_plan
-from ..._execution.prepare import Request, Way
-from ..._execution.program import named_leaves
-from ..._execution.runs import differentiate
+from ..._judge.policy import Policy, make_policy
+from ..._report.conclusion import checking
+from ..._report.words.common import Title
+from ..._report.words.gradients import Derivative
+from ..._report.words.skips import Part, Why
+from ..._run.cotangents import cotangents_of
+from ..._run.leaves import Selectors
+from ..._run.plan import Plan, make_plan
+from ..._run.prepare import CallStyle, Request
+from ..._run.program import named_leaves
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run
 from .derived import WithRule
-from .failures import CannotTell, WrongDerivative
-from .orders import MODES, GradientCheck, GradResult
-from .report import inconclusive, nan_origin, wrong
+from .orders import MODES, GradientCheck
+from .result import GradResult, conclude_gradients, run_and_explain
 from .rules import Settings
 
 OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0, "precision": None}
@@ -94,20 +96,22 @@ def check_grads(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    order, modes, settings = _options(
-        order=order, modes=modes, atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision
-    )
-    request, title = Request.of(f, args, kwargs, wrt, outputs), titled("check_grads", err_msg)
-    with checking(title):
+    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    options = _options("check_grads", err_msg, order=order, modes=modes, **keywords)
+    request = Request.of(f, args, kwargs, wrt, outputs)
+    with checking(options.policy) as report:
         scope.current.gradient_checks += 1
         plan = _differentiable_plan(request)
-        result = _run("check_grads", title, plan, GradientCheck(settings, order, modes))
-        if plan.program.has_aliases:  # gradients that are swapped between two arguments add up to the right one
-            title += ", with aliased arguments as separate arrays"
-            apart = _run("check_grads", title, plan.unaliased(), GradientCheck(settings, order, modes))
-            resolution = max(result.resolution, apart.resolution)
-            result = replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
-        return replace(result, skipped=counted(result.skipped))
+        result = _check(plan, options, report)
+    if not plan.program.has_aliases:
+        return result
+
+    # Gradients that are swapped between two arguments add up to the right one.
+    policy = replace(options.policy, title=Title.UNALIASED(title=options.policy.title))
+    with checking(policy) as report:
+        apart = _check(plan.unaliased(), options._replace(policy=policy), report)
+    resolution = max(result.resolution, apart.resolution)
+    return replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
 
 
 def check_jvp(
@@ -145,8 +149,8 @@ def check_jvp(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
-    return _check_rule("fwd", f, f_jvp, args, settings, err_msg)
+    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    return _check_rule(f, f_jvp, args, _options("check_jvp", err_msg, order=1, modes="fwd", **keywords))
 
 
 def check_vjp(
@@ -184,19 +188,26 @@ def check_vjp(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    settings = _options(atol=atol, rtol=rtol, eps=eps, seed=seed, precision=precision)[2]
-    return _check_rule("rev", f, f_vjp, args, settings, err_msg)
+    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    return _check_rule(f, f_vjp, args, _options("check_vjp", err_msg, order=1, modes="rev", **keywords))
 
 
-def _options(**given: Any) -> tuple[int, tuple[str, ...] | None, Settings]:
-    own = {name: value for name, value in given.items() if value is not _DEFAULT}
-    return checked_options(**OPTIONS | scope.current.gradcheck_defaults | own)
+class _Options(NamedTuple):
+    order: int
+    modes: tuple[str, ...] | None
+    settings: Settings
+    policy: Policy
+
+
+def _options(check: str, err_msg: Any, **keywords: Any) -> _Options:
+    passed = {name: value for name, value in keywords.items() if value is not _DEFAULT}
+    return checked_options(check, err_msg, **OPTIONS | scope.current.gradcheck_defaults | passed)
 
 
 def checked_options(
-    order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any
-) -> tuple[int, tuple[str, ...] | None, Settings]:
-    order, seed = checked_int("order", order, 1), checked_int("seed", seed, 0)
+    check: str, err_msg: Any, *, order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any
+) -> _Options:
+    order = checked_int("order", order, 1)
     if modes is not None:
         modes = (modes,) if isinstance(modes, str) else tuple(dict.fromkeys(modes))
         if not modes:
@@ -205,37 +216,54 @@ def checked_options(
             check_name("mode", mode, MODES)
     if eps is not None and not (eps := checked_number("eps", eps)):
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
-    rng = np.random.default_rng(seed)
-    return (
-        order,
-        modes,
-        Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng, as_precision(precision)),
+
+    policy = make_policy(check, err_msg=err_msg, seed=seed, precision=precision)
+    rng = np.random.default_rng(policy.seed)
+    return _Options(
+        order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng), policy
     )
 
 
-def _check_rule(mode: str, f: Any, rule: Any, args: Any, settings: Settings, err_msg: str) -> GradResult:
+def _check(plan: Plan, options: _Options, report: Report, of_rule: Results | None = None) -> GradResult:
+    """`of_rule` is a run of a hand-written rule, whose outputs must be the function's."""
     __tracebackhide__ = True
-    name, request = "check_vjp" if mode == "rev" else "check_jvp", Request.of(f, args)
-    title = titled(name, err_msg)
+    report.skips += plan.skips
+    check = GradientCheck(options.settings, options.order, options.modes, options.policy, report)
+    sharpness = run_and_explain(check, plan.first)
+    if of_rule is not None:
+        _require_same_outputs(of_rule, plan.first, options.settings)
+    return conclude_gradients(check, plan.first, sharpness)
 
-    def with_rule(way: Way) -> tuple[Plan, dict[str, Any]]:
+
+def _check_rule(f: Any, rule: Any, args: Any, options: _Options) -> GradResult:
+    __tracebackhide__ = True
+    request = Request.of(f, args)
+
+    def with_rule(style: CallStyle) -> tuple[Plan, Results]:
         __tracebackhide__ = True
-        plan = make_plan(request, way)
-        plan = replace(plan, program=WithRule.of(_with_inputs(plan).program, rule))
-        vectors = cotangents_of(plan.first.outputs, 0) if mode == "rev" else {}
-        return plan, {name: y.values for name, y in differentiate(plan.program, mode, vectors).outputs.items()}
+        plan = _with_inputs(make_plan(request, style))
+        program = WithRule.of(plan.program, rule)
+        run = Run(program, mode=Mode.FORWARD)
+        if options.modes == ("rev",):
+            run = run.with_cotangents(cotangents_of(plan.first.floating_outputs, 0))
+        return replace(plan, program=program, first=replace(plan.first, run=Run(program))), execute(run)
 
-    with checking(title):
+    with checking(options.policy) as report:
         scope.current.gradient_checks += 1
-        in_jax = request.framework != "torch" and _backends.installed("jax")
-        way = Way(request.framework, numbers=request.framework != "torch", unaliased=True)
-        plan, returned = first_supported([way, replace(way, framework="jax", convert=True)][: 1 + in_jax], with_rule)
-        result = _run(name, title, plan, GradientCheck(settings, 1, (mode,)))
-        expected = {name: y.values for name, y in plan.first.outputs.items()}
-        options = make_options(settings.rtol, settings.atol, check_dtype=False).for_check()
-        if (comparison := compare(returned, expected, options)).mismatches:
-            raise AssertionError(report(comparison, f"{title}: the rule's own output is not f's"))
-        return replace(result, skipped=counted(result.skipped))
+        styles = [CallStyle(request.framework, numbers=request.framework != "torch", unaliased=True)]
+        if request.framework != "torch" and _backends.installed("jax"):
+            styles.append(replace(styles[0], framework="jax", convert=True))
+        plan, of_rule = first_supported(styles, with_rule)
+        return _check(plan, options, report, of_rule)
+
+
+def _require_same_outputs(of_rule: Results, of_f: Results, settings: Settings) -> None:
+    __tracebackhide__ = True
+    actual, expected = ({name: y.values for name, y in each.floating_outputs.items()} for each in (of_rule, of_f))
+    # A preset ends the search for a tolerance, so that no marker or ini option loosens this.
+    closeness = make_options(settings.rtol, settings.atol, preset="scaled", check_dtype=False).for_check()
+    if (comparison := compare(actual, expected, closeness)).mismatches:
+        raise Stop(wrong(Derivative.RULE_OUTPUT(comparison=comparison)))
 
 
 def _differentiable_plan(request: Request) -> Plan:
@@ -248,43 +276,26 @@ def _differentiable_plan(request: Request) -> Plan:
         )
     _backends.arrays("jax")  # loads it
     if not any(type(leaf) in (float, complex) for _, leaf in named_leaves(request.args, request.kwargs)):
-        return _with_inputs(make_plan(request, Way("jax")))
+        return _with_inputs(make_plan(request, CallStyle("jax")))
 
     def with_numbers() -> Plan:
-        plan = make_plan(request, Way("jax", numbers=True))
-        first_supported(MODES, lambda mode: differentiate(plan.program, mode, {}))
+        plan = make_plan(request, CallStyle("jax", numbers=True))
+        first_supported(MODES, lambda mode: execute(Run(plan.program, mode=Mode(mode))))
         return plan
 
-    if not isinstance(found := attempt(with_numbers), Unsupported):
-        return _with_inputs(found)
-    plan = make_plan(request, Way("jax"))  # the Python floats may be settings, which it cannot take as arrays
+    as_arrays = attempt(with_numbers)
+    if not isinstance(as_arrays, Unsupported):
+        return _with_inputs(as_arrays)
+    plan = make_plan(request, CallStyle("jax"))  # the Python floats may be settings, which it cannot take as arrays
     if not plan.program.checked:
-        raise found.error
-    why = f"the function cannot take them as arrays ({found})"
-    return _with_inputs(replace(plan, skipped=plan.skipped | {"Python floats": why}))
+        raise as_arrays.error
+    skip = Skip(Part.PYTHON_FLOATS(), Why.FLOATS_ARE_SETTINGS(error=as_arrays))
+    return _with_inputs(replace(plan, skips=[*plan.skips, skip]))
 
 
 def _with_inputs(plan: Plan) -> Plan:
-    if not any(plan.program.inputs[index].values.size for index in plan.program.checked):
+    if not any(plan.program.inputs[index].size for index in plan.program.checked):
         raise NothingToDifferentiate(
             "nothing to differentiate: args hold no floating element, and there is no trainable parameter"
         )
     return plan
-
-
-def _run(name: str, title: str, plan: Plan, check: GradientCheck) -> GradResult:
-    __tracebackhide__ = True
-    running = scope.current
-    try:
-        result = check.run(plan.program, plan.first)
-    except WrongDerivative as failure:
-        origin = nan_origin(plan)
-        if running.recording:
-            running.record(name, Margin(failed=True, place={"began_at": origin} if origin else None))
-        raise AssertionError(wrong(title, failure, plan, check, origin)) from failure.__cause__
-    except CannotTell as doubt:
-        origin = nan_origin(plan) if doubt.is_infinite else None
-        raise InconclusiveCheck(inconclusive(title, doubt, plan.skipped | check.skipped, origin)) from None
-    if running.recording:
-        running.record(name, Margin(used=check.used, tolerance="its measured tolerance"))
-    return replace(result, skipped=plan.skipped | check.skipped)

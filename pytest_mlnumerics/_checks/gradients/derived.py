@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,21 +10,23 @@ import numpy as np
 
 from ..._backends import argument_trees, output_trees
 from ..._core.exceptions import call_user
+from ..._core.findings import Stop, wrong
 from ..._core.trees import Path, render
-from ..._execution.cotangents import random_factors
-from ..._execution.leaves import Leaf
-from ..._execution.program import Place, Program, floating, named_leaves
+from ..._report.words.gradients import Derivative
+from ..._run.cotangents import random_factors
+from ..._run.leaves import Leaf
+from ..._run.program import Place, Program, floating, named_leaves
 
 
 @dataclass(frozen=True, eq=False)
-class Derivative(Program):
+class Differentiated(Program):
     """The first derivative of a program in one mode. Its random cotangents or tangents are further inputs."""
 
     inner: Program = field(kw_only=True)
     mode: str = field(kw_only=True)
 
     @classmethod
-    def of(cls, inner: Program, outputs: Sequence[Leaf], mode: str, rng: np.random.Generator) -> Derivative:
+    def of(cls, inner: Program, outputs: Sequence[Leaf], mode: str, rng: np.random.Generator) -> Differentiated:
         with_vectors = outputs if mode == "rev" else [inner.inputs[index] for index in inner.checked]
 
         def seed(leaf: Leaf) -> Leaf:
@@ -33,7 +34,7 @@ class Derivative(Program):
             name = f"the incoming {'gradient' if mode == 'rev' else 'tangent'} for {leaf.name}"
             role = "number" if leaf.role == "number" else "vector"
             # A backward pass must be differentiable in its incoming gradient too.
-            return replace(leaf, name=name, values=values, layout=None, role=role, checked=mode == "rev", original=None)
+            return replace(leaf, name=name, data=values, layout=None, role=role, checked=mode == "rev", original=None)
 
         return cls(**inner.parts(inputs=(*inner.inputs, *map(seed, with_vectors))), inner=inner, mode=mode)
 
@@ -74,8 +75,8 @@ class WithRule(Program):
         result = call_user(self.rule, self.bind(arrays).args, self.map_arguments(tangent_of)[0])
         output, tangent = _pair(result, "f_jvp must return (output, tangent)")
         outputs = floating(output)
-        found = {f"output{render(path)}": leaf for path, leaf in output_trees.leaves(tangent)}
-        return outputs, _picked(found, list(outputs), "f_jvp")
+        derivatives = {f"output{render(path)}": leaf for path, leaf in output_trees.leaves(tangent)}
+        return outputs, _picked(derivatives, list(outputs), "f_jvp")
 
     def vjp(
         self, arrays: Sequence[Any], *, twice: bool = False
@@ -89,8 +90,8 @@ class WithRule(Program):
             def cotangent(path: Path, leaf: Any) -> Any:
                 return by_name.get(f"output{render(path)}", self._no_tangent(leaf))
 
-            found = call_user(pullback, output_trees.map(cotangent, output))
-            named = dict(named_leaves(found if isinstance(found, tuple | list) else (found,), {}))
+            derivatives = call_user(pullback, output_trees.map(cotangent, output))
+            named = dict(named_leaves(derivatives if isinstance(derivatives, tuple | list) else (derivatives,), {}))
             return _picked(named, [self.inputs[index].name for index in self.checked], "the pullback")
 
         return outputs, gradients
@@ -105,7 +106,8 @@ def _pair(result: Any, message: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _picked(found: dict[str, Any], names: list[str], source: str) -> list[Any]:
-    for name in itertools.filterfalse(lambda name: found.get(name) is not None, names):
-        raise AssertionError(f"{source} gives no derivative for {name}")
-    return [found[name] for name in names]
+def _picked(derivatives: dict[str, Any], names: list[str], rule: str) -> list[Any]:
+    for name in names:
+        if derivatives.get(name) is None:
+            raise Stop(wrong(Derivative.RULE_LACKS(rule=rule, name=name)))
+    return [derivatives[name] for name in names]

@@ -1,23 +1,18 @@
-"""The two ways in which a gradient check does not pass. Neither is changed once raised: `report.py` words them."""
+"""The two ways in which a gradient check stops."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import Any
 
-from ..._core.dtypes import DType
-
-
-@dataclass(eq=False)
-class WrongDerivative(Exception):
-    mode: str  # "" if the function's own outputs are at fault
-    headline: str
-    lines: tuple[str, ...] = ()
-    index: int | None = None  # of the input whose formula is wrong
-    is_zero: bool = False  # whether the rule gives nothing there, as if it were detached
-    explained_by: DType | None = None  # the `precision=` with which it would pass
+from ..._core.findings import Stop, inconclusive, wrong
+from ..._core.messages import Message
+from ..._report.words.gradients import Derivative
 
 
-@dataclass(eq=False)
-class CannotTell(Exception):
-    reason: str
-    is_infinite: bool = False
+def wrong_in(mode: str, problem: Message, *notes: Message, **fields: Any) -> Stop:
+    """For a derivative that is wrong in "fwd" or "rev" mode."""
+    return Stop(wrong(problem, *notes, reason=Derivative.IN_MODE(mode=mode), **fields))
+
+
+def cannot_tell(problem: Message, *notes: Message) -> Stop:
+    return Stop(inconclusive(problem, *notes))

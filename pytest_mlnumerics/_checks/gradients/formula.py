@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..._core.dtypes import FLOAT64, Array
-from ..._execution.cotangents import random_factors
-from ..._numerics.budget import GROSS
+from ..._core.findings import Stop
+from ..._judge.budget import GROSS_ERROR
 from ..._numerics.differences import QUICK_STEPS, Slopes, direction, typical_size
+from ..._report.words.gradients import Derivative, Direction, Undecided
+from ..._run.cotangents import random_factors
 from . import search
-from .failures import CannotTell, WrongDerivative
+from .failures import cannot_tell, wrong_in
 from .point import Point, element_name, flat, unflat
 from .rounding import NOT_FLOAT64
-from .rules import Rule, Settings, Trial, dot, norm, one_hot
+from .rules import BothSlopes, Rule, Settings, dot, norm, one_hot
 from .ties import has_entangled_ties
 
 _SHARP = 1e-6  # below this, sums over all outputs still show one wrong element
@@ -24,14 +26,13 @@ _LUCK = 1e-9
 _SEARCHES = 4
 _FEW = 8
 _NUDGE = 1e-3  # off a kink
-_RADIAL, _UNIFORM = "the argument itself", "all elements together"
 
 
 @dataclass(frozen=True)
 class Reading:
     """Finite differences along one direction."""
 
-    name: str
+    name: Direction
     along: Array
     slopes: Slopes
 
@@ -63,14 +64,14 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
     entangled = False
     try:
         resolution = examination.run()
-    except WrongDerivative:
-        if not (entangled := has_entangled_ties(point, index)):
+    except Stop as stop:
+        entangled = stop.finding.is_wrong and has_entangled_ties(point, index)
+        if not entangled:
             raise
         examination = _Examination(point, index, modes, settings)
         examination.run_keeping_ties()
         if point.dtype(index) is not FLOAT64:
-            name = point.program.inputs[index].name
-            raise CannotTell(f"three or more elements of {name} tie at a kink; pass distinct values") from None
+            raise cannot_tell(Undecided.TIES(name=point.program.inputs[index].name)) from None
         resolution = math.inf
     if point.dtype(index) is FLOAT64 and (entangled or not all(r.is_smooth for r in examination.readings)):
         # A kink widens what passes for every element that shares an output with it. Nearby there is none.
@@ -82,21 +83,19 @@ def check_formula(point: Point, index: int, modes: Sequence[str], settings: Sett
             examination = _Examination(nudged, index, modes, settings, _NUDGE if entangled else 0.0)
             try:
                 resolution = min(resolution, examination.run())
-            except WrongDerivative as error:
-                note = "The arguments lie on a kink; this was found at values 0.1% away from them."
-                raise replace(error, lines=(*error.lines, note)) from None
-    if resolution <= GROSS:
+            except Stop as stop:
+                if not stop.finding.is_wrong:
+                    raise
+                raise Stop(replace(stop.finding, notes=(*stop.finding.notes, Derivative.NEAR_KINK()))) from None
+    if resolution <= GROSS_ERROR:
         return resolution
     if not entangled and examination.is_zero():
         return 0.0
     dtype = point.dtype(index)
-    raise CannotTell(
-        f"finite differences in {dtype} cannot resolve the derivative for {point.program.inputs[index].name}:"
-        " their noise is as large as the signal."
-        + ("" if dtype is FLOAT64 else " Let the function accept float64, or use check_reference.")
-        + " Arguments nearer to 1 and away from jumps, or outputs that are not summed, would help,"
-        " as would fixing any randomness that does not come from the global generators"
-    )
+    problem = Undecided.NOISE(dtype=dtype, name=point.program.inputs[index].name)
+    if dtype is FLOAT64:
+        raise cannot_tell(problem)
+    raise cannot_tell(problem, Undecided.NEEDS_FLOAT64())
 
 
 def _nudge(values: Array, settings: Settings) -> Array:
@@ -117,7 +116,7 @@ class _Examination:
         self.signs = point.cotangent(random_factors(settings.rng, point.base))
         self.readings: list[Reading] = []
         self.searches = dict.fromkeys(modes, _SEARCHES)
-        self.gross: WrongDerivative | None = None
+        self.gross: Stop | None = None
 
     def run(self) -> float:
         """Raise what is certainly wrong, and return the resolution."""
@@ -173,10 +172,10 @@ class _Examination:
     def _direction(self, signs: Array, *, relative: bool) -> Array:
         return direction(self.values, signs, self.dtype, relative=relative)
 
-    def _directions(self) -> Iterator[tuple[str, Array]]:
+    def _directions(self) -> Iterator[tuple[Direction, Array]]:
         for relative in (True, False):
             yield (
-                "a random direction",
+                Direction.RANDOM,
                 self._direction(random_factors(self.settings.rng, self.values), relative=relative),
             )
         # Errors add up along the gradient's own signs. Tied elements also move together, and stay tied.
@@ -184,7 +183,7 @@ class _Examination:
         signs = (
             np.full_like(self.values, 2.0) if reverse is None else np.where(reverse.product(self.signs) < 0, -2.0, 2.0)
         )
-        yield "the signs of the gradient", self._direction(signs, relative=False)
+        yield Direction.GRADIENT_SIGNS, self._direction(signs, relative=False)
 
     def _require_finite(self, rule: Rule) -> None:
         along = self._direction(np.full_like(self.values, 2.0), relative=False)
@@ -202,7 +201,7 @@ class _Examination:
                 part = np.where(np.isin(np.arange(along.size), first), along, 0)
                 elements = second if np.isfinite(rule.product(part)).all() else first
             position = int(elements[0])
-        where = f"{element_name(rule.leaf, position)} = {self.values[position]:.9g}"
+        element = {"name": element_name(rule.leaf, position), "value": self.values[position]}
         masked = np.isinf(self.point.base)
         # An infinite output has a weight of zero, which times an infinite slope is NaN.
         if rule.mode == "rev" and masked.any() and math.isinf(rule.product(self.signs + masked)[position]):
@@ -210,14 +209,10 @@ class _Examination:
         else:
             search.confirm(rule, position, self.signs)
         if math.isinf(claimed):
-            raise CannotTell(
-                f"the derivative is infinite at {where}; move the argument off the edge of the domain", True
-            )
-        raise WrongDerivative(
-            rule.mode, f"the derivative with respect to {rule.leaf.name} is NaN", (f"worst element: {where}",)
-        )
+            raise cannot_tell(Undecided.INFINITE_SLOPE(**element))
+        raise wrong_in(rule.mode, Derivative.NAN(name=rule.leaf.name), Derivative.AT_ELEMENT(**element))
 
-    def _read(self, name: str, along: Array) -> None:
+    def _read(self, name: Direction, along: Array) -> None:
         point = self.point
         if self.dtype is FLOAT64 and self.settings.eps is None:
             reading = Reading(name, along, point.slopes({self.index: along}, QUICK_STEPS))
@@ -230,20 +225,20 @@ class _Examination:
         reading = Reading(name, along, point.slopes({self.index: along}, search.steps_for(self.rules[0], along)))
         self.readings.append(reading)
         for rule in self.rules:
-            for weights, trial in self._suspicious(rule, reading):
+            for weights, both in self._suspicious(rule, reading):
                 if self.searches[rule.mode]:
                     self.searches[rule.mode] -= 1
                     search.confirm(rule, search.bisect(rule, weights, along, reading.slopes), weights)
-                self._note_gross_miss(rule, reading, weights, trial)
+                self._note_gross_miss(rule, reading, weights, both)
 
-    def _suspicious(self, rule: Rule, reading: Reading) -> Iterator[tuple[Array, Trial]]:
+    def _suspicious(self, rule: Rule, reading: Reading) -> Iterator[tuple[Array, BothSlopes]]:
         for weights, aligned in self._cotangents(rule, reading):
             weights = self.point.cotangent(weights)
             if weights.any():
-                trial = rule.trial(weights, reading.along, reading.slopes)
-                trial = trial._replace(likely=trial.bound) if aligned else trial
-                if rule.is_suspicious(weights, reading.along, trial):
-                    yield weights, trial
+                both = rule.both_slopes(weights, reading.along, reading.slopes)
+                both = both._replace(likely=both.bound) if aligned else both
+                if rule.is_suspicious(weights, reading.along, both):
+                    yield weights, both
 
     def _cotangents(self, rule: Rule, reading: Reading) -> Iterator[tuple[Array, bool]]:
         """Weights for the outputs, and whether they follow the differences' signs, and so their errors' too."""
@@ -256,33 +251,35 @@ class _Examination:
             yield self.signs * search.evened(self.point, slopes.error) * smooth, False
             if not smooth.all():
                 yield self.signs * ~smooth, True
-        if reading.name in (_RADIAL, _UNIFORM):
+        if reading.name in (Direction.RADIAL, Direction.UNIFORM):
             # Norms and softmaxes are flat along these, so that a dropped term is all that a sum shows.
             yield (
-                (np.sign(self.point.base) if reading.name == _RADIAL else 1.0) * smooth * np.isfinite(slopes.error),
+                (np.sign(self.point.base) if reading.name == Direction.RADIAL else 1.0)
+                * smooth
+                * np.isfinite(slopes.error),
                 True,
             )
         clear = smooth & (size > slopes.error)
         if clear.any():
             yield np.where(clear, np.clip(slopes.value / typical_size(size[clear]) / 2, -1, 1), 0), True
 
-    def _note_gross_miss(self, rule: Rule, reading: Reading, weights: Array, trial: Trial) -> None:
+    def _note_gross_miss(self, rule: Rule, reading: Reading, weights: Array, both: BothSlopes) -> None:
         """A sum can be plainly wrong although no single element moves it by more than its rounding."""
         # Across several kinks the one-sided slopes do not bound a valid gradient, and a few outputs may be unlucky.
         count = np.count_nonzero(weights)
         lone = count == 1 < weights.size or count < min(_FEW, weights.size / _FEW)
-        if self.gross or trial.gap or (lone and self.dtype is not FLOAT64):
+        if self.gross or both.gap or (lone and self.dtype is not FLOAT64):
             return
         # The estimate of an error is itself unsure if it comes from few outputs, or is as large as the slope.
-        is_unsure = count < _FEW or trial.bound > abs(trial.numeric) > 0
-        trial = trial._replace(likely=trial.bound * (2 if is_unsure else 1) + self.blur * abs(trial.numeric))
-        if rule.is_refuted(weights, reading.along, trial):
-            where = f"no single element stands out; measured along {reading.name}"
-            self.gross = search.wrong(rule, weights, reading.along, trial, where)
+        is_unsure = count < _FEW or both.bound > abs(both.numeric) > 0
+        both = both._replace(likely=both.bound * (2 if is_unsure else 1) + self.blur * abs(both.numeric))
+        if rule.is_refuted(weights, reading.along, both):
+            where = Derivative.ALONG(direction=reading.name())
+            self.gross = search.wrong_formula(rule, weights, reading.along, both, where)
 
     def _read_aligned(self) -> None:
-        self._read(_RADIAL, self._direction(np.where(self.values < 0, -2.0, 2.0), relative=True))
-        self._read(_UNIFORM, self._direction(np.full_like(self.values, 2.0), relative=False))
+        self._read(Direction.RADIAL, self._direction(np.where(self.values < 0, -2.0, 2.0), relative=True))
+        self._read(Direction.UNIFORM, self._direction(np.full_like(self.values, 2.0), relative=False))
 
     def _look_closer(self) -> None:
         """In a noisy function: directions in which errors add up, then the most suspicious elements alone."""

@@ -13,9 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, Array, finite_size
-from ..._execution.cotangents import random_factors
+from ..._core.findings import Stop
 from ..._numerics.differences import direction, stencils, typical_size
-from .failures import CannotTell, WrongDerivative
+from ..._report.words.gradients import Undecided
+from ..._run.cotangents import random_factors
+from .failures import cannot_tell
 from .formula import check_formula
 from .point import Point, flat
 from .rules import Settings, norm
@@ -37,7 +39,7 @@ def check_formulas(point: Point, modes: Sequence[str], settings: Settings) -> fl
     """Raise unless the derivative for each input is right. Return the smallest relative error that would show."""
     try:
         return _check_formulas(point, modes, settings)
-    except (WrongDerivative, CannotTell):
+    except Stop:
         # At a kink on 0 or 1 a right gradient may be the slope outside, which only a CPU can safely be asked for.
         edges = [index for index in point.probabilities if np.isin(point.values[index], (0, 1)).any()]
         if not edges or any((point.program.inputs[index].device or "cpu") != "cpu" for index in edges):
@@ -48,15 +50,17 @@ def check_formulas(point: Point, modes: Sequence[str], settings: Settings) -> fl
 def _check_formulas(point: Point, modes: Sequence[str], settings: Settings) -> float:
     checked = [index for index in point.program.checked if np.isfinite(point.values[index]).any()]
     if not checked:
-        raise CannotTell("every argument is infinite; pass finite ones")
+        raise cannot_tell(Undecided.INFINITE_ARGUMENTS())
     is_wide = all(point.dtype(index) is FLOAT64 for index in checked) and settings.eps is None
     resolutions = _Groups(point, modes, settings.rng).bisect(checked) if is_wide else {}
     alone, undecided = [index for index in checked if index not in resolutions], None
     for index in alone:
         try:
             resolutions[index] = check_formula(point, index, modes, settings)
-        except CannotTell as doubt:  # a later input may still be plainly wrong
-            undecided = doubt
+        except Stop as stop:
+            if stop.finding.is_wrong:
+                raise
+            undecided = stop  # a later input may still be plainly wrong
     check_ties_between_inputs(point, alone, modes, settings)
     if undecided:
         raise undecided
@@ -91,9 +95,9 @@ class _Groups:
         groups = [inputs]
         while groups:
             group = groups.pop()
-            confirmed |= (found := self._confirm(group))
-            rest = sorted(set(group) - set(found), key=self.strength)
-            if rest and found:
+            confirmed |= (resolutions := self._confirm(group))
+            rest = sorted(set(group) - set(resolutions), key=self.strength)
+            if rest and resolutions:
                 groups.append(rest)
             elif len(rest) > 1:
                 groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
@@ -103,10 +107,10 @@ class _Groups:
         if not group or not all(math.isfinite(self.strength(index)) for index in group):
             return {}
         for step in list(self._steps):
-            if (found := self._at_step(group, step)) is not None:
-                if found:  # the likeliest for the next group too
+            if (resolutions := self._at_step(group, step)) is not None:
+                if resolutions:  # the likeliest for the next group too
                     self._steps.sort(key=lambda other: other != step)
-                return found
+                return resolutions
         return {}
 
     def _at_step(self, group: list[int], step: float) -> dict[int, float] | None:
@@ -134,8 +138,8 @@ class _Groups:
             worst = max(worst, tolerance)
             if number and worst <= _SHARP * min(shares.values()):  # luck cannot hide an error twice at that level
                 break
-        found = {i: self._resolution(i, shares[i], worst, strongest, boosts[i] * step) for i in group}
-        return {index: resolution for index, resolution in found.items() if resolution is not None} or None
+        resolutions = {i: self._resolution(i, shares[i], worst, strongest, boosts[i] * step) for i in group}
+        return {index: resolution for index, resolution in resolutions.items() if resolution is not None} or None
 
     def _resolution(self, index: int, share: float, tolerance: float, strongest: float, step: float) -> float | None:
         if share <= tolerance:

@@ -4,58 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, TF32, DType
+from ..._core.dtypes import FLOAT32, TF32, DType, coarser
 from ..._core.errors import NothingToDifferentiate
-from ..._core.exceptions import Unsupported, attempt, described, is_unsupported, unasked
-from ..._execution.connection import require_connection
-from ..._execution.keys import Key, Kind
-from ..._execution.leaves import Leaf
-from ..._execution.plan import wider_precisions
-from ..._execution.program import Program
-from ..._execution.runs import Call, Derivatives
-from ..._judging import wording
-from ..._judging.backward import broken_form
-from .derived import Derivative, WithRule
-from .failures import CannotTell, WrongDerivative
+from ..._core.exceptions import Unsupported, attempt, is_unsupported, unasked
+from ..._core.findings import Finding, Report, Stop
+from ..._core.messages import Message
+from ..._judge.policy import Policy
+from ..._judge.sampling import Sampler, observed_rounding
+from ..._report.words.common import Hint
+from ..._report.words.gradients import Derivative, Undecided
+from ..._report.words.skips import Part, Why
+from ..._run.connection import require_connection
+from ..._run.plan import wider_precisions
+from ..._run.runs import Results
+from ..common.backward import broken_form
+from .derived import Differentiated, WithRule
+from .failures import cannot_tell, wrong_in
 from .groups import check_formulas
+from .outputs import check_outputs, check_same_when_differentiated, outputs_differ, outputs_differ_grossly
 from .point import Point, element_name, flat
-from .precision import Exercise, check_outputs, check_precision, check_primal, outputs_differ
+from .precision import ModeRuns, check_precision
 from .rules import Settings
 
-MODES = {"fwd": "forward", "rev": "reverse"}
-_Exercises = dict[str, Exercise]  # for each mode that is supported
+MODES = ("fwd", "rev")
+Chain: TypeAlias = tuple[str, ...]  # modes, the one that was applied last first
 
 
-@dataclass(frozen=True)
-class GradResult:
-    """What a gradient check covered, and how sharply.
+class _Function(NamedTuple):
+    """The user's function or a derivative of it, with the runs of each mode that it supports."""
 
-        assert check_grads(torch.tanh, x).resolution < 1e-3
+    point: Point
+    modes: dict[str, ModeRuns]
 
-    Attributes:
-        arguments: The names of the arguments and parameters whose gradients were checked.
-        order: The highest order.
-        modes: "fwd", "rev", and chains such as "fwd of rev".
-        dtype: The dtype in which the finite differences were taken.
-        resolution: The smallest relative error of a whole derivative that the check could have seen.
-        skipped: What was left out, each with its reason.
-        checked: The gradients, named as the other checks name them.
-    """
 
-    arguments: tuple[str, ...]
-    order: int
-    modes: tuple[str, ...]
-    dtype: str
-    resolution: float
-    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-    @property
-    def checked(self) -> tuple[str, ...]:
-        """The gradients, named as the other checks name them."""
-        return tuple(str(Key(Kind.GRADIENT, name)) for name in self.arguments)
+class Sharpness(NamedTuple):
+    resolution: float  # the smallest relative error that the finite differences would have shown
+    dtype: DType  # in which they were taken
 
 
 @dataclass
@@ -65,160 +53,186 @@ class GradientCheck:
     settings: Settings
     order: int
     modes: tuple[str, ...] | None
-    chain: tuple[str, ...] = ()  # the modes that made the function which is being differentiated now
+    policy: Policy
+    report: Report
+
+    chain: Chain = ()  # made the function that is being differentiated now
+    checked_chains: list[Chain] = field(default_factory=list)
     detached: list[str] = field(default_factory=list)  # the outputs that have no gradient
     used: float = 0.0
-    skipped: dict[str, str] = field(default_factory=dict)
 
-    def run(self, program: Program, first: Call) -> GradResult:
+    def run(self, first: Results) -> Sharpness:
+        """`first` is the caller's own call."""
         __tracebackhide__ = True
-        for leaf in program.inputs:
+        for leaf in first.run.program.inputs:
             if np.isnan(leaf.values).any():
                 name = element_name(leaf, int(np.isnan(flat(leaf.values)).argmax()))
-                raise CannotTell(f"{name} is NaN; pass arguments without NaN")
-        own = Point(program, None, inside=self.settings.precision)
+                raise cannot_tell(Undecided.NAN_ARGUMENT(name=name))
+        own = Point(first.run.program, None, inside=self.policy.precision)
         if not own.size:
             raise NothingToDifferentiate("nothing to differentiate: the function returns no floating element")
-        exercises = self._supported(own, self.modes or MODES)
-        self.detached = [
-            y.name for y in own.outputs if "rev" in exercises and y.name not in exercises["rev"].first.differentiable
-        ]
-        level, chains, found = {self.chain: (own, exercises)}, [], []
-        for order in range(1, self.order + 1):
-            for self.chain, (point, modes) in level.items():
-                with unasked():
-                    found.append(self._check(point, modes))
-                chains += [" of ".join((mode, *self.chain)) for mode in modes]
-            if order == 1:
-                self._check_first_order(own, first, exercises, is_zero=not found[0][0])
-            level = self._next(level) if order < self.order else {}
-        dtype = max((dtype for _, dtype in found), key=lambda dtype: dtype.eps)
+        function = _Function(own, self._supported(own, self.modes or MODES))
+        if "rev" in function.modes:
+            self.detached = [y.name for y in own.outputs if y.name not in function.modes["rev"].first.differentiable]
+
+        level: dict[Chain, _Function] = {(): function}
+        measured = self._check_level(level)
+        self._check_first_order(function, first, is_zero=not measured[0].resolution)
+        for _ in range(1, self.order):
+            level = self._next_level(level)
+            measured += self._check_level(level)
+
+        dtype = max((each.dtype for each in measured), key=lambda dtype: dtype.eps)
         # A formula's constants need be no more exact than float32, unless the caller works in float64.
-        resolution = max(dtype.eps, 8 * min(own.coarsest.eps, FLOAT32.eps), *(resolution for resolution, _ in found))
-        names = tuple(program.inputs[index].name for index in program.checked)
-        return GradResult(names, self.order, tuple(chains), dtype.name, resolution)
+        constants = 8 * min(own.coarsest.eps, FLOAT32.eps)
+        return Sharpness(max(dtype.eps, constants, *(each.resolution for each in measured)), dtype)
 
-    def _check_first_order(self, own: Point, first: Call, exercises: _Exercises, *, is_zero: bool) -> None:
+    def _check_level(self, level: Mapping[Chain, _Function]) -> list[Sharpness]:
         __tracebackhide__ = True
-        program = own.program
-        for mode, exercise in () if isinstance(program, WithRule) else exercises.items():
-            check_primal(own, first, mode, exercise.first)
-        if "rev" in exercises:
-            require_connection(program, exercises["rev"].first, of_some=True)
-        elif is_zero:
-            zeros = {x.name: Leaf(x.name, np.zeros(1), x.dtype) for x in program.inputs}
-            require_connection(program, Derivatives({}, zeros, set(), set()), of_some=True)
+        measured = []
+        for chain, function in level.items():
+            self.chain = chain
+            with unasked():
+                measured.append(self._check(function))
+            self.checked_chains += [(mode, *chain) for mode in function.modes]
+        return measured
 
-    def _supported(self, point: Point, modes: Iterable[str]) -> _Exercises:
+    def _check_first_order(self, function: _Function, first: Results, *, is_zero: bool) -> None:
+        __tracebackhide__ = True
+        if not isinstance(function.point.program, WithRule):
+            for runs in function.modes.values():
+                check_same_when_differentiated(first, runs.first, self.policy, self.report)
+        if "rev" in function.modes:
+            require_connection(function.modes["rev"].first, of_some=True)
+        elif is_zero:
+            require_connection(function.point.results, of_some=True)
+
+    def _supported(self, point: Point, modes: Iterable[str]) -> dict[str, ModeRuns]:
         """A mode without a rule is left out, unless the caller named it or it is the one that training needs."""
         __tracebackhide__ = True
-        exercises, lacking, autodiff = {}, {}, point.program.autodiff
+        supported, lacking, autodiff = {}, {}, point.program.autodiff
         for mode in sorted(modes, reverse=True):  # so that a seed's cotangent does not depend on forward mode
             try:
-                exercises[mode] = Exercise.of(point, mode, self.settings.rng)
+                supported[mode] = ModeRuns.of(point, mode, self.settings.rng)
             except Exception as error:
                 if not (is_unsupported(error) and autodiff.lacks_mode(error)):
                     raise
                 lacking[mode] = error
-        for mode, cause in lacking.items():
-            is_needed = mode == "rev" and not self.chain and not autodiff.needs_forward_mode(cause)
-            if self.modes is not None or is_needed or not (exercises or self.chain):
-                hint = ['If forward mode alone is meant, pass modes="fwd".'] * ("fwd" in exercises and not self.modes)
-                hint += ["For NumPy code and its hand-written gradient, use check_vjp."] * point.program.takes_numpy
-                headline = f"the function does not support {MODES[mode]} mode ({mode!r})"
-                raise WrongDerivative(mode, headline, (described(cause), *hint)) from cause
-            self.skipped[" of ".join((f"{MODES[mode]} mode", *self.chain))] = (
-                f"{described(cause)}; name the others in modes="
-            )
-        return {mode: exercises[mode] for mode in modes if mode in exercises}
 
-    def _next(
-        self, level: Mapping[tuple[str, ...], tuple[Point, _Exercises]]
-    ) -> dict[tuple[str, ...], tuple[Point, _Exercises]]:
+        for mode, cause in lacking.items():
+            is_for_training = mode == "rev" and not self.chain and not autodiff.needs_forward_mode(cause)
+            is_last_hope = not supported and not self.chain
+            if self.modes is not None or is_for_training or is_last_hope:
+                notes = [Derivative.ERROR(error=cause)]
+                if "fwd" in supported and self.modes is None:
+                    notes.append(Derivative.ONLY_FORWARD())
+                if point.program.takes_numpy:
+                    notes.append(Derivative.USE_CHECK_VJP())
+                raise wrong_in(mode, Derivative.NO_RULE(mode=mode), *notes, cause=cause)
+            self.report.skip(Part.MODE(modes=[Derivative.NAMED_MODE(mode=mode), *self.chain]), Why.NO_RULE(error=cause))
+        return {mode: supported[mode] for mode in modes if mode in supported}
+
+    def _next_level(self, level: Mapping[Chain, _Function]) -> dict[Chain, _Function]:
         __tracebackhide__ = True
         following = {}
         for chain, (own, modes) in level.items():
             nests = own.program.autodiff.nests_forward_mode
             # Where forward mode does not nest, only reverse mode can differentiate it. That is rarely used, and much
             # of torch lacks it, so it is checked only if nothing else reaches this order.
-            for mode in modes if nests or "rev" not in modes else ["rev"]:
+            inner_modes = list(modes) if nests or "rev" not in modes else ["rev"]
+            for mode in inner_modes:
                 self.chain = (mode, *chain)
-                derived = Point(
-                    Derivative.of(own.program, own.outputs, mode, self.settings.rng), None, inside=own.inside
-                )
-                if exercises := self._supported(derived, ["rev"] if "fwd" in self.chain and not nests else modes):
-                    following[self.chain] = derived, exercises
+                derivative = Differentiated.of(own.program, own.outputs, mode, self.settings.rng)
+                point = Point(derivative, None, inside=own.inside)
+                outer_modes = ["rev"] if "fwd" in self.chain and not nests else list(modes)
+                if supported := self._supported(point, outer_modes):
+                    following[self.chain] = _Function(point, supported)
         if not following:
-            reason = next(reversed(self.skipped.values()))
-            raise WrongDerivative("rev", "the function does not support reverse mode ('rev')", (reason,))
+            raise wrong_in("rev", Derivative.NO_RULE(mode="rev"), self.report.skips[-1].why)
         return following
 
-    def _check(self, own: Point, exercises: _Exercises) -> tuple[float, DType]:
-        """The resolution of the finite differences, and their dtype."""
+    def _check(self, function: _Function) -> Sharpness:
         __tracebackhide__ = True
-        found = self._formula_and_precision(own, exercises)
-        if isinstance(found, WrongDerivative) and not own.inside:
-            # Only now is it worth finding out what the function computes in.
-            inside = own.run().computes_in([Key(Kind.OUTPUT, y.name) for y in own.outputs])
-            if inside.eps > max(own.coarsest.eps, FLOAT32.eps):
-                found = self._formula_and_precision(own.with_inside(inside), exercises)
-            elif found.index is not None and "differences in float64" in self.skipped and own.coarsest is FLOAT32:
-                is_tf32 = isinstance(self._formula_and_precision(own.with_inside(TF32), exercises), tuple)
-                headline = "the derivative is wrong in float32, and within TF32's rounding"
-                found = (
-                    replace(found, headline=headline, lines=found.lines[:-1], explained_by=TF32) if is_tf32 else found
-                )
-        if isinstance(found, Exception):
-            raise found
-        if "rev" in exercises:
-            cotangents, plain = exercises["rev"].vectors[0], exercises["rev"].first
-            repeats = not self.chain and own.program.omits_cotangents  # an array that cannot be written stays as it is
-            if broken := broken_form(own.program, cotangents, plain, repeats=repeats):
-                headline, *lines = wording.broken_form(*broken).split("\n")
-                cause = broken.outcome.error if isinstance(broken.outcome, Unsupported) else None
-                raise WrongDerivative("", headline, tuple(line.removeprefix("  ") for line in lines)) from cause
-        return found
+        outcome = self._formula_and_precision(function)
+        if isinstance(outcome, Finding) and outcome.is_wrong and not function.point.inside:
+            outcome = self._with_inner_rounding(function, outcome)
+        if isinstance(outcome, Finding):
+            raise Stop(outcome)
 
-    def _formula_and_precision(
-        self, own: Point, exercises: _Exercises
-    ) -> tuple[float, DType] | WrongDerivative | CannotTell:
+        if "rev" in function.modes:
+            # An array that cannot be written stays as it is, so a second backward pass would show nothing.
+            tries_repeat = not self.chain and function.point.program.omits_cotangents
+            if finding := broken_form(function.modes["rev"].first, self.policy, self.report, tries_repeat=tries_repeat):
+                raise Stop(finding)
+        return outcome
+
+    def _with_inner_rounding(self, function: _Function, failure: Finding) -> Sharpness | Finding:
+        """Only after a failure is it worth finding out whether the function computes in a narrower dtype."""
+        __tracebackhide__ = True
+        own, sampler = function.point, Sampler()
+        inside = observed_rounding(own.results.run, own.results.keys(), sampler).coarsest
+        self.report.skips += sampler.skips
+        if inside.eps > coarser(own.coarsest, FLOAT32).eps:
+            return self._formula_and_precision(function._replace(point=own.with_inside(inside)))
+
+        is_only_in_float32 = own.coarsest is FLOAT32 and self.report.has_skipped(Part.FLOAT64_DIFFERENCES())
+        if failure.says(Derivative.WRONG) and is_only_in_float32:
+            with_tf32 = self._formula_and_precision(function._replace(point=own.with_inside(TF32)))
+            if isinstance(with_tf32, Sharpness):
+                *evidence, _verdict = failure.notes
+                return replace(failure, problem=Derivative.WITHIN_TF32(), notes=(*evidence, Hint.TF32()))
+        return failure
+
+    def _formula_and_precision(self, function: _Function) -> Sharpness | Finding:
         """The formula in the widest precision that works, and then the caller's dtype against that."""
         __tracebackhide__ = True
-        wide, wide_exercises = self._widest(own, exercises)
-        modes, resolution = sorted(exercises, reverse=True), None  # a wrong backward pass is the likelier news
+        own, wide = function.point, self._widest(function)
         try:
-            check_outputs(own, wide)
-            try:
-                resolution = check_formulas(wide or own, modes, self.settings)
-                for mode in modes if wide else ():
-                    used, doubt = check_precision(
-                        own, wide or own, mode, (exercises[mode], wide_exercises[mode]), self.settings
-                    )
-                    self.used = max(self.used, used)
-                    self.skipped |= {f"the precision in {own.coarsest}": doubt} if doubt else {}
-            except (WrongDerivative, CannotTell) as failure:
-                is_explained = isinstance(failure, WrongDerivative) and failure.explained_by
-                if not wide or is_explained or not outputs_differ(own, wide, grossly=resolution is None):
-                    raise
-                why = f"the function itself differs in {wide.precision}, as with a default eps or dropout; fix those"
-                self.skipped["differences in float64"], wide = why, None
-                resolution = check_formulas(own, modes, self.settings)
-        except (WrongDerivative, CannotTell) as failure:
-            return failure
-        return resolution, max(map((wide or own).dtype, own.program.checked), key=lambda dtype: dtype.eps)
+            check_outputs(own, wide.point if wide else None, self.policy, self.report)
+            sharpness = self._against_wide(function, wide) if wide else None
+            return sharpness or self._check_formula(own, function.modes)
+        except Stop as stop:
+            return stop.finding
 
-    def _widest(self, own: Point, exercises: _Exercises) -> tuple[Point | None, _Exercises]:
+    def _against_wide(self, function: _Function, wide: _Function) -> Sharpness | None:
+        """None if it fails only because the function itself is another one in the wide dtype."""
         __tracebackhide__ = True
+        own, sharpness = function.point, None
+        policy = replace(self.policy, precision=own.inside, rtol=self.settings.rtol, atol=self.settings.atol)
+        try:
+            sharpness = self._check_formula(wide.point, function.modes)
+            for mode in sorted(function.modes, reverse=True):
+                used = check_precision(function.modes[mode], wide.modes[mode], own.coarsest, policy, self.report)
+                self.used = max(self.used, used)
+        except Stop as stop:
+            is_explained = stop.finding.says(Hint.PRECISION) or stop.finding.says(Hint.TF32)
+            differ = outputs_differ if sharpness else outputs_differ_grossly
+            if is_explained or not differ(own, wide.point, self.policy, self.report):
+                raise
+            self.report.skip(Part.FLOAT64_DIFFERENCES(), Why.DIFFERS_WHEN_WIDE(dtype=wide.point.precision))
+            return None
+        return sharpness
 
-        def widened(precision: DType) -> tuple[Point, _Exercises] | None:
-            wide = Point(own.program, precision, inside=own.inside)
-            return (
-                (wide, {mode: x.at(wide, mode) for mode, x in exercises.items()}) if wide.spans == own.spans else None
-            )
+    def _check_formula(self, point: Point, modes: Iterable[str]) -> Sharpness:
+        __tracebackhide__ = True
+        # Reverse mode comes first, since a wrong backward pass is the likelier news.
+        resolution = check_formulas(point, sorted(modes, reverse=True), self.settings)
+        return Sharpness(resolution, max(map(point.dtype, point.program.checked), key=lambda dtype: dtype.eps))
 
-        for precision in wider_precisions(own.program):
-            if (found := attempt(widened, precision)) and not isinstance(found, Unsupported):
-                return found
-            why = f"f does not support it ({found or 'its outputs have other shapes'}); check_reference is sharper then"
-            self.skipped.setdefault("differences in float64", why)
-        return None, {}
+    def _widest(self, function: _Function) -> _Function | None:
+        __tracebackhide__ = True
+        own = function.point
+
+        def widened(dtype: DType) -> _Function | Message:
+            point = Point(own.program, dtype, inside=own.inside)
+            if point.spans != own.spans:
+                return Why.OTHER_SHAPES()
+            return _Function(point, {mode: runs.widened(dtype) for mode, runs in function.modes.items()})
+
+        for dtype in wider_precisions(own.program):
+            wide: _Function | Message | Unsupported = attempt(widened, dtype)
+            if isinstance(wide, _Function):
+                return wide
+            if not self.report.has_skipped(Part.FLOAT64_DIFFERENCES()):
+                self.report.skip(Part.FLOAT64_DIFFERENCES(), Why.NOT_WIDENED(why=wide))
+        return None

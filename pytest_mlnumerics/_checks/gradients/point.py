@@ -13,11 +13,12 @@ import numpy as np
 from ..._compare.report import index_text
 from ..._core.dtypes import FLOAT64, Array, DType, coarser, widen
 from ..._core.exceptions import Unsupported, attempt
-from ..._execution.leaves import Leaf, coarsest
-from ..._execution.program import Program
-from ..._execution.runs import backward, differentiate, evaluate
-from ..._execution.sampling import Run
+from ..._core.keys import Kind
 from ..._numerics.differences import Rounding, Slopes, slopes
+from ..._run.leaves import Leaf, coarsest
+from ..._run.program import Program
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run
 from .rounding import measured_rounding, nominal_rounding
 
 
@@ -51,15 +52,15 @@ class Point:
         inside: DType | None = None,
     ) -> None:
         self.program, self.precision, self.inside, self.is_bounded = program, precision, inside, True
-        self._given = program.values if values is None else list(values)
-        self.outputs = list(evaluate(program, precision, self._given).values())
+        self._stored = program.values if values is None else list(values)
+        self.results = self._forward_pass(values)
+        self.outputs = [leaf.on_host() for leaf in self.results.values()]
         sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-
         self.size = sum(sizes)
 
     def with_inside(self, inside: DType) -> Point:
-        return Point(self.program, self.precision, self._given, inside)
+        return Point(self.program, self.precision, self.results.run.values, inside)
 
     def unbounded(self) -> Point:
         """The same point, from which differences may leave [0, 1]."""
@@ -67,13 +68,13 @@ class Point:
         point.is_bounded = False
         return point
 
-    def run(self) -> Run:
-        """For samples of its outputs."""
-        return Run(self.program, self.precision, {y.name: replace(y, role="vector") for y in self.outputs})
+    def _forward_pass(self, values: Sequence[Array] | None) -> Results:
+        __tracebackhide__ = True
+        return execute(Run(self.program, self.precision, Mode.TRACKED, values=values))
 
     @functools.cached_property
     def values(self) -> list[Array]:
-        return list(map(widen, self._given))
+        return list(map(widen, self._stored))
 
     @functools.cached_property
     def base(self) -> Array:
@@ -100,13 +101,13 @@ class Point:
 
     def evaluate(self, values: Sequence[Array]) -> Array:
         """The outputs at other inputs, or NaN if those are outside the function's domain."""
-        if not self.is_bounded or all(values[i].min() >= 0 and values[i].max() <= 1 for i in self.probabilities):
-            outputs = attempt(evaluate, self.program, self.precision, values)
-            if (
-                not isinstance(outputs, Unsupported)
-                and (found := _joined([y.values for y in outputs.values()])).size == self.base.size
-            ):
-                return found
+        if self.is_bounded and not all(values[i].min() >= 0 and values[i].max() <= 1 for i in self.probabilities):
+            return np.full_like(self.base, np.nan)
+        results = attempt(self._forward_pass, values)
+        if not isinstance(results, Unsupported):
+            outputs = _joined([leaf.values for leaf in results.values()])
+            if outputs.size == self.base.size:
+                return outputs
         return np.full_like(self.base, np.nan)
 
     def moved(self, along: Mapping[int, Array], step: float) -> Array:
@@ -124,9 +125,9 @@ class Point:
         return np.asarray(far + 3 * (near - middle))
 
     def slopes(self, along: Mapping[int, Array], steps: Sequence[float]) -> Slopes:
-        found = slopes(functools.partial(self.moved, along), self.base, steps, self.rounding)
-        found.error[np.isinf(self.base)] = 0  # a masked logit: constant, and never weighted
-        return found
+        measured = slopes(functools.partial(self.moved, along), self.base, steps, self.rounding)
+        measured.error[np.isinf(self.base)] = 0  # a masked logit: constant, and never weighted
+        return measured
 
     def cotangent(self, weights: Array) -> Array:
         """`weights` as the outputs' dtypes hold them, and 0 for an infinite output."""
@@ -138,17 +139,18 @@ class Point:
 
     def vjp(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
         """The rule's gradient of `weights @ outputs`, by input."""
-        gradients = backward(self.program, self.vectors(weights), self.precision, values or self._given).gradients
+        run = Run(self.program, self.precision, Mode.REVERSE, self.vectors(weights), values or self._stored)
+        gradients = execute(run).of_kind(Kind.GRADIENT)
         return {index: flat(gradients[self.program.inputs[index].name].values) for index in self.program.checked}
 
     def jvp(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
         """The rule's slope of every output along a direction."""
-        inputs = self.program.inputs
-        tangents = {
-            inputs[i].name: replace(inputs[i], values=unflat(vector, inputs[i].values)) for i, vector in along.items()
-        }
-        found = differentiate(self.program, "fwd", tangents, self.precision, values or self._given).gradients
-        return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in found.values()]), 0)
+        tangents = {}
+        for index, vector in along.items():
+            leaf = self.program.inputs[index]
+            tangents[leaf.name] = replace(leaf, data=unflat(vector, leaf.values))
+        results = execute(Run(self.program, self.precision, Mode.FORWARD, tangents, values or self._stored))
+        return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in results.derivatives.values()]), 0)
 
     @functools.cached_property
     def rounding(self) -> Rounding:
@@ -162,7 +164,7 @@ class Point:
     def vectors(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""
         values = self.by_output(vector)
-        return {y.name: replace(y, values=y.dtype.store(values[y.name]), role="vector") for y in self.outputs}
+        return {y.name: replace(y, data=y.dtype.store(values[y.name]), role="vector") for y in self.outputs}
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -30,7 +30,7 @@ def nominal_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, 
 
 def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, outputs: _Outputs) -> Rounding:
     """For a function of float64 arguments, which may round to less inside."""
-    found = nominal_rounding(evaluate, values, base, outputs)
+    rounding = nominal_rounding(evaluate, values, base, outputs)
     noise, nearby = _noise(evaluate, values)
     levels = [_level(noise[span], base[span]) for _, span in outputs]
     sizes = [largest_finite(x) or 1.0 for x in values]
@@ -45,14 +45,14 @@ def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array,
         if not held and dtype.eps < NOT_FLOAT64 < level:
             # Part float32 and part float64. Fine steps see the float64 part alone, and it looks perfectly smooth.
             eps = max(eps, FLOAT32.eps)
-            found.floor[span] += eps * typical + 2 * np.minimum(noise[span], 16 * eps * typical)
+            rounding.floor[span] += eps * typical + 2 * np.minimum(noise[span], 16 * eps * typical)
         largest = largest_finite(nearby[span])
         if largest < min(math.sqrt(FLOAT64.eps) * max(*sizes, largest_finite(base)), 16 * noise[span].max(initial=0)):
             # Nothing but the rounding of terms that cancel. Over a few ULPs that can look like a clean line.
-            found.floor[span] += _RESIDUE_SPREAD * largest
-            found.is_residue[span] = True
-        found.eps[span], found.shared[span] = eps, eps * typical / 2
-    return found
+            rounding.floor[span] += _RESIDUE_SPREAD * largest
+            rounding.is_residue[span] = True
+        rounding.eps[span], rounding.shared[span] = eps, eps * typical / 2
+    return rounding
 
 
 def _noise(evaluate: _Evaluate, values: Sequence[Array]) -> tuple[Array, Array]:

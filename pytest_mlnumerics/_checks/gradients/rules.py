@@ -28,13 +28,12 @@ class Settings:
     rtol: Amount
     eps: float | None
     rng: np.random.Generator
-    precision: DType | None = None
 
     def explicit(self, dtype: DType) -> tuple[float | None, float | None]:
         return amount_for(self.atol, dtype), amount_for(self.rtol, dtype)
 
 
-class Trial(NamedTuple):
+class BothSlopes(NamedTuple):
     """One number both ways: the slope of `weights @ outputs` along a direction."""
 
     claimed: float
@@ -68,23 +67,23 @@ class Rule:
         vector, other = self._sides(weights, direction)
         return dot(other, self.product(vector))
 
-    def trial(self, weights: Array, direction: Array, slopes: Slopes) -> Trial:
+    def both_slopes(self, weights: Array, direction: Array, slopes: Slopes) -> BothSlopes:
         used = weights != 0
         size, errors = np.abs(weights[used]), np.abs(weights[used]) * slopes.error[used]
         bound = float(errors.sum())
         likely = min(bound, 2 * norm(errors))
-        return Trial(
+        return BothSlopes(
             self.along(weights, direction), dot(weights, slopes.value), float(size @ slopes.gap[used]), bound, likely
         )
 
-    def is_suspicious(self, weights: Array, direction: Array, trial: Trial) -> bool:
+    def is_suspicious(self, weights: Array, direction: Array, both: BothSlopes) -> bool:
         """Whether the miss is more than rounding on both sides is likely to cause."""
         vector, other = self._sides(weights, direction)
-        return trial.miss > trial.likely and trial.miss > trial.likely + 2 * self._rounding(vector) * norm(other)
+        return both.miss > both.likely and both.miss > both.likely + 2 * self._rounding(vector) * norm(other)
 
-    def is_refuted(self, weights: Array, direction: Array, trial: Trial) -> bool:
+    def is_refuted(self, weights: Array, direction: Array, both: BothSlopes) -> bool:
         """Whether the miss is more than rounding, a formula's constants and the caller's tolerance can cause."""
-        if not trial.miss > trial.likely:
+        if not both.miss > both.likely:
             return False
         vector, other = self._sides(weights, direction)
         product = finite_size(self.product(vector))
@@ -94,17 +93,17 @@ class Rule:
         # A constant's error is the same in every element, and rounding is not.
         steady = (atol or 0) * np.abs(vector).max() + (share + (rtol or 0)) * product
         scatter = self._rounding(vector) + share * (product.max() - product)
-        allowed = trial.likely + dot(np.abs(other), steady) + norm(other * scatter)
-        if not trial.miss > allowed:
+        allowed = both.likely + dot(np.abs(other), steady) + norm(other * scatter)
+        if not both.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
         terms, dtype = self._terms(vector), self._inside
         left = np.maximum(
             rounding_share(dtype) * np.maximum(terms - product, 0), saturated_rounding(dtype, product, terms)
         )
-        if not trial.miss > allowed + norm(other * left):
+        if not both.miss > allowed + norm(other * left):
             return False
-        return abs(trial.numeric) > trial.likely or not self._is_residue(vector, other)
+        return abs(both.numeric) > both.likely or not self._is_residue(vector, other)
 
     def is_rounding(self, vector: Array) -> bool:
         """Whether the product is zero but for rounding, or the small rest of terms that cancel."""

@@ -8,10 +8,14 @@ import math
 import numpy as np
 
 from ..._core.dtypes import Array
+from ..._core.findings import Stop
+from ..._core.keys import Key, Kind
+from ..._core.messages import Message
 from ..._numerics.differences import Slopes, direction, stencils, step_sequence, typical_size
-from .failures import CannotTell, WrongDerivative
+from ..._report.words.gradients import Derivative, Undecided
+from .failures import cannot_tell, wrong_in
 from .point import Point, element_name, flat
-from .rules import Rule, Trial, dot, norm, one_hot
+from .rules import BothSlopes, Rule, dot, norm, one_hot
 
 _GROUPS, _ROUNDS, _SUSPECTS = 32, 48, 6
 SCREEN_LIMIT = 1 << 17  # above this size the screen could not single out an element either
@@ -50,8 +54,8 @@ def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
     point, step = rule.point, typical_step(slopes, weights)
 
     def stencil(part: Array) -> tuple[Array, Array]:
-        found = next(stencils(functools.partial(point.moved, {rule.index: part}), point.base, [step]))
-        return np.nan_to_num(found.slope, posinf=0, neginf=0), np.nan_to_num(np.abs(found.bend), posinf=0)
+        first = next(stencils(functools.partial(point.moved, {rule.index: part}), point.base, [step]))
+        return np.nan_to_num(first.slope, posinf=0, neginf=0), np.nan_to_num(np.abs(first.bend), posinf=0)
 
     # One step serves all outputs here, so leave out those that needed another.
     suited = np.abs(stencil(along)[0] - slopes.value) <= 1000 * np.maximum(slopes.error, typical_size(slopes.error))
@@ -62,8 +66,8 @@ def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
         part = np.zeros_like(along)
         part[elements] = along[elements]
         slope, bend = stencil(part)
-        found = abs(rule.along(weights, part) - dot(weights, slope)) - kinked * dot(np.abs(weights), bend)
-        return math.inf if math.isnan(found) else found
+        excess = abs(rule.along(weights, part) - dot(weights, slope)) - kinked * dot(np.abs(weights), bend)
+        return math.inf if math.isnan(excess) else excess
 
     elements = np.flatnonzero(along)
     while elements.size > 1:
@@ -105,8 +109,8 @@ def screen(rule: Rule, along: Array, slopes: Slopes, signs: Array) -> list[tuple
     suspects = [(int(i), only(groups[shown_by[i]])) for i in np.argsort(-best)[:_SUSPECTS]]
     if loudest[0] > 1.5:  # many wrong elements blur each other's signs, but are loud enough to bisect
         group_weights, loud = only(groups[loudest[1]]), along * flips[loudest[2]]
-        found = bisect(rule, group_weights, loud, point.slopes({rule.index: loud}, [step]))
-        suspects.insert(0, (found, group_weights))
+        position = bisect(rule, group_weights, loud, point.slopes({rule.index: loud}, [step]))
+        suspects.insert(0, (position, group_weights))
     return suspects
 
 
@@ -138,53 +142,46 @@ def confirm(rule: Rule, position: int, weights: Array) -> None:
     candidates = [one_hot(response.size, single) for single in singles[:8]]
     candidates += [weights * (response > slopes.error), weights * resolved]
     for cotangent in filter(np.any, candidates):
-        trial = rule.trial(cotangent, along, slopes)
-        if math.isnan(trial.claimed) and np.isinf(rule.product(weights)).any():
+        both = rule.both_slopes(cotangent, along, slopes)
+        if math.isnan(both.claimed) and np.isinf(rule.product(weights)).any():
             continue  # an infinite slope times a weight of zero
-        if rule.is_refuted(cotangent, along, trial):
-            if math.isinf(trial.claimed) and abs(trial.numeric / size) * 2 > point.dtype(rule.index).largest:
-                raise CannotTell(
-                    f"the derivative for {element_name(rule.leaf, position)} overflows; use smaller values"
-                )
-            where = f"worst element: {element_name(rule.leaf, position)} = {values[position]:.9g}"
-            raise wrong(rule, cotangent, along, trial, where, size)
+        if rule.is_refuted(cotangent, along, both):
+            name = element_name(rule.leaf, position)
+            if math.isinf(both.claimed) and abs(both.numeric / size) * 2 > point.dtype(rule.index).largest:
+                raise cannot_tell(Undecided.OVERFLOW(name=name))
+            where = Derivative.AT_ELEMENT(name=name, value=values[position])
+            raise wrong_formula(rule, cotangent, along, both, where, size)
 
 
-def wrong(rule: Rule, weights: Array, along: Array, trial: Trial, where: str, unit: float = 1.0) -> WrongDerivative:
-    point = rule.point
+def wrong_formula(
+    rule: Rule, weights: Array, along: Array, both: BothSlopes, where: Message, unit: float = 1.0
+) -> Stop:
+    """The slopes are reported per `unit` of the direction."""
+    point, dtype = rule.point, rule.point.dtype(rule.index)
     used = np.flatnonzero(weights)
     if used.size == 1:
-        of, unit = point.output_name(int(used[0])), unit * weights[used[0]]
+        of_what = Derivative.OF_OUTPUT(name=point.output_name(int(used[0])))
+        unit *= weights[used[0]]
     else:
         names = [y.name for y, span in zip(point.outputs, point.spans, strict=True) if weights[span].any()]
-        of = f"a weighted sum over {', '.join(names[:4])}"
-    claimed, numeric, gap, error = (x / unit for x in (trial.claimed, trial.numeric, trial.gap, trial.likely))
-    found = f"between {numeric - abs(gap):.9g} and {numeric + abs(gap):.9g} (a kink)" if gap else f"{numeric:.9g}"
-    dtype = point.dtype(rule.index)
-    if rule.rounds_coarsely(weights, along, trial.miss):
-        verdict = f"the formula fits, but not its precision: the rule rounds more coarsely than {rule.leaf.dtype}"
+        of_what = Derivative.OF_SUM(names=names)
+
+    claimed, numeric = both.claimed / unit, both.numeric / unit
+    gap, error = abs(both.gap / unit), abs(both.likely / unit)
+    measured = Derivative.NUMERIC(value=numeric, error=error, dtype=dtype)
+    if gap:
+        measured = Derivative.NUMERIC_AT_KINK(low=numeric - gap, high=numeric + gap, error=error, dtype=dtype)
+
+    if rule.rounds_coarsely(weights, along, both.miss):
+        verdict = Derivative.COARSE_RULE(dtype=rule.leaf.dtype)
     elif point.precision is None and dtype.eps > 1e-10 and not math.isfinite(claimed):
-        verdict = f"the formula is wrong, or it overflows in {dtype}"
+        verdict = Derivative.WRONG_OR_OVERFLOW(dtype=dtype)
+    elif claimed == 0:
+        verdict = Derivative.GIVES_ZERO()
+    elif math.isfinite(claimed) and abs(numeric) > 10 * (error + gap):
+        verdict = Derivative.GIVES_MULTIPLE(ratio=claimed / numeric)
     else:
-        verdict = "the formula is wrong" + _pattern(claimed, numeric, abs(error) + abs(gap))
-    return WrongDerivative(
-        rule.mode,
-        f"the derivative with respect to {rule.leaf.name} is wrong",
-        (
-            where,
-            f"derivative of: {of}",
-            f"analytic:      {claimed:.9g}",
-            f"numeric:       {found}, to within {abs(error):.2g}, from differences in {dtype}",
-            f"verdict:       {verdict}",
-        ),
-        rule.index,
-        is_zero=claimed == 0,
-    )
+        verdict = Derivative.WRONG_FORMULA()
 
-
-def _pattern(claimed: float, numeric: float, error: float) -> str:
-    if claimed == 0:
-        return "; it gives zero, so something may be detached or left out"
-    if math.isfinite(claimed) and abs(numeric) > 10 * error:
-        return f"; here it gives {claimed / numeric:.6g} times the true value"
-    return ""
+    notes = where, of_what, Derivative.ANALYTIC(value=claimed), measured, verdict
+    return wrong_in(rule.mode, Derivative.WRONG(name=rule.leaf.name), *notes, key=Key(Kind.GRADIENT, rule.leaf.name))

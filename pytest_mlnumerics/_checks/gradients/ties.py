@@ -12,7 +12,8 @@ import numpy as np
 
 from ..._numerics.differences import direction, step_sequence
 from ..._numerics.nearby import rounding_share
-from .failures import WrongDerivative
+from ..._report.words.gradients import Derivative
+from .failures import wrong_in
 from .point import Point, flat
 from .rules import Settings, dot
 
@@ -67,13 +68,6 @@ def check_ties_between_inputs(point: Point, indices: list[int], modes: Sequence[
         rtol = max(rounding_share(point.coarsest), settings.explicit(point.coarsest)[1] or 0)
         atol = (settings.explicit(point.coarsest)[0] or 0) * np.abs(whole).sum()
         if abs(terms.sum() - numeric) > 2 * dot(np.abs(weights), slopes.error) + rtol * np.abs(terms).sum() + atol:
-            names = " and ".join(point.program.inputs[index].name for index in indices[:4])
-            raise WrongDerivative(
-                mode,
-                f"the derivatives with respect to {names} do not add up where their elements tie",
-                (
-                    f"analytic: {terms.sum():.9g}",
-                    f"numeric:  {numeric:.9g}, when equal elements move together",
-                    "verdict:  the formula is wrong; a tie may split its gradient anyhow, but not lose or double it",
-                ),
-            )
+            names = [point.program.inputs[index].name for index in indices[:4]]
+            slopes_at_tie = Derivative.TIE_SLOPES(analytic=terms.sum(), numeric=numeric)
+            raise wrong_in(mode, Derivative.TIES_DO_NOT_ADD_UP(names=names), slopes_at_tie)

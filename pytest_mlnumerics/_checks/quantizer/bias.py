@@ -7,13 +7,23 @@ import math
 
 import numpy as np
 
+from ..._core.messages import Message
 from ..._numerics.grids import neighbours
+from ..._report.words.quantizer import Among, Quantizing
 from .quantized import Quantized
 
-ENOUGH = 1 << 17  # elements, in which a bias of 0.6% of a step shows
-_STANDARD_ERRORS = 5  # which chance passes once in a million tests
+# In this many elements, a bias of 0.6% of a step shows.
+ENOUGH_ELEMENTS = 1 << 17
+# A mean error may be this many standard errors. Chance exceeds that in under one of a million tests, and a check
+# makes twenty.
+STANDARD_ERRORS = 5
+# This many whole steps are allowed on top, for rare events, which no normal distribution describes.
+RARE_EVENTS = 4
+# An element says little if its division may be off by more than this share of a step.
+MAX_SLACK = 0.02
 _QUARTERS = 4
-_MOST_SLACK = 0.02  # of a step. An element whose division is less exact says little
+# The weights of the negative and the positive values in each mean that is tested.
+_SIGNS = {Among.ALL: (1, 1), Among.NEGATIVE: (1, 0), Among.POSITIVE: (0, 1), Among.AWAY_FROM_ZERO: (-1, 1)}
 
 
 class Bias:
@@ -32,30 +42,36 @@ class Bias:
     @property
     def resolution(self) -> float:
         """About the smallest bias that would show."""
-        return _STANDARD_ERRORS * math.sqrt(1 / 6 / max(self.count, 1))
+        return STANDARD_ERRORS * math.sqrt(1 / 6 / max(self.count, 1))
 
-    def add(self, found: Quantized) -> None:
-        below, above = neighbours(found.levels, found.targets)
-        counts = (below < above) & (found.slack <= _MOST_SLACK * (above - below))
-        steps, targets = (above - below)[counts], found.targets[counts]
+    def add(self, quantized: Quantized) -> None:
+        below, above = neighbours(quantized.levels, quantized.targets)
+        counts = (below < above) & (quantized.slack <= MAX_SLACK * (above - below))
+        steps, targets = (above - below)[counts], quantized.targets[counts]
         places = (targets - below[counts]) / steps
-        cells = (found.quotients[counts] > 0) * _QUARTERS + np.minimum(places * _QUARTERS, _QUARTERS - 1).astype(int)
-        terms = None, (found.chosen[counts] - targets) / steps, places * (1 - places), found.slack[counts] / steps
+        cells = (quantized.quotients[counts] > 0) * _QUARTERS + np.minimum(places * _QUARTERS, _QUARTERS - 1).astype(
+            int
+        )
+        terms = (
+            None,
+            (quantized.chosen[counts] - targets) / steps,
+            places * (1 - places),
+            quantized.slack[counts] / steps,
+        )
         self._sums += np.reshape([np.bincount(cells, weights, 2 * _QUARTERS) for weights in terms], self._sums.shape)
 
-    def worst(self) -> str | None:
-        """Describes the largest bias that chance does not explain."""
-        signs = {"": (1, 1), " for negative values": (1, 0), " for positive values": (0, 1), " away from zero": (-1, 1)}
-        quarters = {"": np.ones(_QUARTERS)} | {
-            f" in quarter {i + 1} of a step": row for i, row in enumerate(np.eye(_QUARTERS))
-        }
-        found = []
-        for (of_sign, sign), (of_quarter, quarter) in itertools.product(signs.items(), quarters.items()):
+    def worst(self) -> Message | None:
+        """The largest bias that chance does not explain."""
+        quarters = [(Among.ALL(), np.ones(_QUARTERS))]
+        quarters += [(Among.QUARTER(number=index + 1), row) for index, row in enumerate(np.eye(_QUARTERS))]
+        worst, worst_ratio = None, 1.0
+        for (of_sign, sign), (of_quarter, quarter) in itertools.product(_SIGNS.items(), quarters):
             weights = np.outer(sign, quarter)
             count, _, variance, slack = (self._sums * np.abs(weights)).sum(axis=(1, 2))
-            # The last term is for a few rare events, which no normal distribution describes.
-            error, limit = (self._sums[1] * weights).sum(), _STANDARD_ERRORS * math.sqrt(variance) + slack + 4
-            if abs(error) > limit:
-                text = f"{error / count:+.3f} steps{of_sign}{of_quarter}; chance explains {limit / count:.3f}"
-                found.append((abs(error) / limit, f"over {count:,.0f} elements the mean error is {text}"))
-        return max(found)[1] if found else None
+            error = (self._sums[1] * weights).sum()
+            limit = STANDARD_ERRORS * math.sqrt(variance) + slack + RARE_EVENTS
+            if abs(error) / limit > worst_ratio:
+                worst_ratio = abs(error) / limit
+                facts = {"sign": of_sign(), "quarter": of_quarter, "limit": limit / count}
+                worst = Quantizing.MEAN_ERROR(count=count, mean=error / count, **facts)
+        return worst

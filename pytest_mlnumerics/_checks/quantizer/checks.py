@@ -9,24 +9,29 @@ import numpy as np
 
 from ... import _backends
 from ..._backends import NUMPY, owner
-from ..._core.arguments import check_name, checked_int
+from ..._core.arguments import check_name
 from ..._core.dtypes import Array
-from ..._core.errors import InconclusiveCheck
 from ..._core.exceptions import Unsupported, attempt
+from ..._core.findings import Report, Stop, inconclusive, wrong
+from ..._core.messages import Message
 from ..._core.results import CheckResult
-from ..._execution.checking import checking, counted, titled
-from ..._execution.leaves import Leaf
+from ..._judge.policy import make_policy
 from ..._numerics.grids import checked_block, format_name, levels_of
-from .bias import ENOUGH, Bias
+from ..._report.conclusion import checking, conclude
+from ..._report.words.quantizer import Cause, Quantizing
+from ..._report.words.skips import Part, Why
+from ..._run.leaves import Leaf
+from .bias import ENOUGH_ELEMENTS, Bias
+from .breaches import finding_for
 from .inputs import Inputs
 from .quantized import Quantized, Quantizer, WrongShapes
-from .report import described
 from .rules import exact_ties, first_breach
 
 _ROUNDINGS = ("nearest", "nearest_even", "stochastic")
-_MOST_CALLS = 1024  # to measure a bias on a small x
-_COARSEST_BIAS = 0.05  # of a step. A check that would miss more says nothing
-_SHORT = "a last block that is short"
+# A bias on a small x is measured over up to this many calls.
+MAX_CALLS = 1024
+# A check that would miss a bias of this share of a step says nothing.
+COARSEST_BIAS = 0.05
 
 
 def check_quantizer(
@@ -66,75 +71,80 @@ def check_quantizer(
     check_name("rounding", rounding := rounding.strip().lower() if isinstance(rounding, str) else rounding, _ROUNDINGS)
     if rounding == "nearest_even" and _is_table(format):
         raise ValueError("a table has no even levels; pass rounding='nearest'")
-    quantizer, title = Quantizer(quantize, like, checked_block(block), levels), titled("check_quantizer", err_msg)
+    quantizer = Quantizer(quantize, like, checked_block(block), levels)
+    policy = make_policy("check_quantizer", err_msg=err_msg, seed=seed)
     randomness = [_backends.state(name).randomness() for name in _backends.loaded()]
-    with checking(title):
+    with checking(policy) as report:
         try:
-            return _check(quantizer, rounding, checked_int("seed", seed, 0), title)
-        finally:
+            _check(quantizer, rounding, policy.seed, report)
+        finally:  # only now, since stochastic rounding needs new draws in each call
             for state in randomness:
                 state.rewind()
+        return conclude(policy, report)
 
 
-def _check(quantize: Quantizer, rounding: str, seed: int, title: str) -> CheckResult:
+def _check(quantize: Quantizer, rounding: str, seed: int, report: Report) -> None:
     __tracebackhide__ = True
-    checked, skipped, ties = list[str](), dict[str, str](), 0
+    ties = 0
 
-    def require(name: str, found: Quantized, *, has_own_scales: bool) -> None:
+    def require(name: str | Message, quantized: Quantized, *, has_own_scales: bool) -> None:
         __tracebackhide__ = True
         nonlocal ties
-        if breach := first_breach(found, rounding, has_own_scales=has_own_scales):
-            raise AssertionError(f"{title}: {described(found, breach, rounding, name)}")
-        checked.append(name)
-        ties += int(exact_ties(found).sum()) if rounding == "nearest_even" else 0
+        if breach := first_breach(quantized, rounding, has_own_scales=has_own_scales):
+            raise Stop(finding_for(quantized, breach, rounding, name))
+        report.checked.append(name)
+        if rounding == "nearest_even":
+            ties += int(exact_ties(quantized).sum())
 
-    require("your x", first := quantize(quantize.like.values), has_own_scales=True)
+    first = quantize(quantize.like.values)
+    require("your x", first, has_own_scales=True)
     inputs = Inputs(quantize, first, seed)
     is_dynamic = any(not np.array_equal(quantize(k * inputs.random()).scales, first.scales) for k in (1, 300))
     if not is_dynamic:
-        skipped["whether the scales suit other inputs"] = (
-            "they are fixed, so only your x can show it; use a realistic one"
-        )
+        report.skip(Part.SCALES(), Why.FIXED_SCALES())
     for name, x in inputs:
         require(name, quantize(x), has_own_scales=is_dynamic)
-    if (short := inputs.with_short_last_block()) is not None:
-        try:
-            found: Quantized | Unsupported | WrongShapes = attempt(quantize, short)
-        except WrongShapes as error:
-            found = error
-        if isinstance(found, Quantized):
-            require(_SHORT, found, has_own_scales=is_dynamic)
-        else:
-            skipped[_SHORT] = f"the quantiser does not support shape {short.shape} ({found}); pad it if you need that"
+    if (short := _with_short_last_block(quantize, inputs, report)) is not None:
+        require(Part.SHORT_BLOCK(), short, has_own_scales=is_dynamic)
+
     if rounding == "nearest_even" and not ties:
-        raise InconclusiveCheck(
-            f"{title} is inconclusive: no scale was a power of two, so no tie was exact; use 'nearest'"
-        )
+        raise Stop(inconclusive(Quantizing.NO_EXACT_TIE()))
     if rounding == "stochastic":
-        _require_no_bias(quantize, inputs, title)
-    return CheckResult(tuple(dict.fromkeys(checked)), counted(skipped))
+        _require_no_bias(quantize, inputs)
 
 
-def _require_no_bias(quantize: Quantizer, inputs: Inputs, title: str) -> None:
+def _with_short_last_block(quantize: Quantizer, inputs: Inputs, report: Report) -> Quantized | None:
+    __tracebackhide__ = True
+    if (x := inputs.with_short_last_block()) is None:
+        return None
+    try:
+        quantized = attempt(quantize, x)
+    except WrongShapes as error:
+        quantized = Unsupported(error)
+    if isinstance(quantized, Unsupported):
+        report.skip(Part.SHORT_BLOCK(), Why.NO_SHORT_BLOCK(shape=x.shape, error=quantized))
+        return None
+    return quantized
+
+
+def _require_no_bias(quantize: Quantizer, inputs: Inputs) -> None:
     __tracebackhide__ = True
     bias, x = Bias(), inputs.random()
-    bias.add(found := quantize(x))
+    first = quantize(x)
+    bias.add(first)
     # With a fixed key each call has the same noise, so more calls are no more evidence.
-    has_fresh_noise = not np.array_equal(found.values, quantize(x).values)
-    for _ in range(_MOST_CALLS * has_fresh_noise):
-        if bias.count >= ENOUGH:
-            break
-        bias.add(quantize(inputs.random()))
-    if text := bias.worst():
-        cause = (
-            "the noise is not uniform over a whole step" if has_fresh_noise else "no noise, or one that is not uniform"
-        )
-        raise AssertionError(f"{title}: the rounding is biased, for random values\n  {text}\n  likely cause: {cause}")
-    if bias.resolution > _COARSEST_BIAS:
-        raise InconclusiveCheck(
-            f"{title} is inconclusive: {bias.count:,} elements would not show a bias of {bias.resolution:.2f} steps."
-            " Pass a larger x, or one in float32"
-        )
+    has_fresh_noise = not np.array_equal(first.values, quantize(x).values)
+    if has_fresh_noise:
+        for _ in range(MAX_CALLS):
+            if bias.count >= ENOUGH_ELEMENTS:
+                break
+            bias.add(quantize(inputs.random()))
+
+    if mean_error := bias.worst():
+        cause = Cause.UNEVEN_NOISE() if has_fresh_noise else Cause.NO_NOISE()
+        raise Stop(wrong(Quantizing.BIASED(), mean_error, Quantizing.LIKELY_CAUSE(cause=cause)))
+    if bias.resolution > COARSEST_BIAS:
+        raise Stop(inconclusive(Quantizing.TOO_FEW(count=bias.count, bias=bias.resolution)))
 
 
 def _checked_input(x: Any) -> Leaf:

@@ -81,11 +81,11 @@ class Inputs:
         ranks = self._rng.permutation(self._first.x.size).reshape(blocks.shape)
         is_low, is_high = blocks.one_in_each(-ranks), blocks.one_in_each(ranks)
         values = np.where(is_high, high, np.where(is_low, low, 0)) * 2.0 ** (2 - math.ceil(math.log2(high)))
-        found, is_free = self._quantize(values), ~(is_low | is_high)
-        points = 0 if found.zero_points is None else blocks.spread(found.zero_points)[is_free]
+        quantized, is_free = self._quantize(values), ~(is_low | is_high)
+        points = 0 if quantized.zero_points is None else blocks.spread(quantized.zero_points)[is_free]
         count, targets = int(is_free.sum()), self._rng.permutation(targets)
         for start in range(0, targets.size, max(count, 1))[:_MOST_CALLS]:
-            placed = (np.resize(np.roll(targets, -start), count) - points) * blocks.spread(found.scales)[is_free]
+            placed = (np.resize(np.roll(targets, -start), count) - points) * blocks.spread(quantized.scales)[is_free]
             x = values.copy()
             x[is_free] = np.where((placed > values.min()) & (placed < values.max()), placed, 0)
             yield x

@@ -12,9 +12,9 @@ import numpy as np
 from ..._backends import NUMPY, owner
 from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, coarser
 from ..._core.exceptions import call_user
-from ..._execution.checking import work_done
-from ..._execution.leaves import Leaf
 from ..._numerics.grids import Blocks, nearest
+from ..._run.checking import work_done
+from ..._run.leaves import Leaf
 
 _ROUNDINGS = 3  # of the scale, of its reciprocal and of the product. Each is half an eps
 
@@ -68,8 +68,8 @@ class Quantized:
     @functools.cached_property
     def slack(self) -> Array:
         """How far rounding may move each target."""
-        found: Array = self.blocks.spread(self.quotient_error) * np.abs(self.quotients)
-        return found if self.zero_points is None else found + self.arithmetic.eps / 2 * np.abs(self.targets)
+        slack: Array = self.blocks.spread(self.quotient_error) * np.abs(self.quotients)
+        return slack if self.zero_points is None else slack + self.arithmetic.eps / 2 * np.abs(self.targets)
 
     @functools.cached_property
     def chosen(self) -> Array:
@@ -90,8 +90,8 @@ class Quantizer:
         work_done["calls"] += 1
         returned = call_user(self.function, self.like.array(self.like.backend, x))
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
-            found = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__
-            raise WrongShapes(f"quantize must return (values, scales) or (values, scales, zero_points), not {found}")
+            what = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__
+            raise WrongShapes(f"quantize must return (values, scales) or (values, scales, zero_points), not {what}")
         values, value_dtype = _read(returned[0])
         if values.shape != x.shape:
             raise WrongShapes(f"the values must be unpacked, in x's shape {x.shape}, and have shape {values.shape}")
@@ -108,12 +108,12 @@ def _read(array: Any) -> tuple[Array, DType]:
 
 
 def _per_block(name: str, array: Any, blocks: Blocks) -> tuple[Array, DType]:
-    found, dtype = _read(array)
-    if name == "zero_points" and found.size == 1:
-        found = np.full(blocks.grid, found.item())
-    if found.size != blocks.count:
+    values, dtype = _read(array)
+    if name == "zero_points" and values.size == 1:
+        values = np.full(blocks.grid, values.item())
+    if values.size != blocks.count:
         raise WrongShapes(
             f"x of shape {blocks.shape} has {blocks.count} blocks of shape {blocks.sides}, so {name} must have as many"
-            f" elements, and has {found.size}, in shape {found.shape}. Does block= describe the quantiser?"
+            f" elements, and has {values.size}, in shape {values.shape}. Does block= describe the quantiser?"
         )
-    return found.reshape(blocks.grid), dtype
+    return values.reshape(blocks.grid), dtype

@@ -13,17 +13,22 @@ from ..._capabilities import machine
 from ..._capabilities.requirements import autocast_dtype, on_device
 from ..._compare.options import options_from_keywords
 from ..._core import scope
-from ..._core.arguments import check_name, checked_flag, checked_grads, checked_int, checked_number
-from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, as_precision
-from ..._execution.checking import checking, counted, titled
-from ..._execution.leaves import Selectors
-from ..._execution.plan import make_plan, ways
-from ..._execution.prepare import Request, Way, prepare
-from ..._execution.program import Program
-from ..._execution.runs import call
-from .comparison import blaming, run_comparison
-from .result import ReferenceResult, conclude, merged
-from .terms import Terms
+from ..._core.arguments import check_name
+from ..._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
+from ..._core.findings import Skip
+from ..._judge.policy import DEFAULT_FACTOR, Policy, make_policy
+from ..._report.conclusion import checking
+from ..._report.words.common import Title
+from ..._report.words.skips import Part, Why
+from ..._run.leaves import Selectors
+from ..._run.plan import make_plan, possible_styles
+from ..._run.prepare import CallStyle, Request, prepare
+from ..._run.program import Program
+from ..._run.runner import execute
+from ..._run.runs import Mode, Run
+from .comparison import blaming_f, compare_with_reference
+from .pairing import Pairing
+from .result import ReferenceResult, conclude_comparison, merged
 
 
 def check_reference(
@@ -82,14 +87,16 @@ def check_reference(
         raise TypeError(f"layers must be a dict from our names to the reference's, not {type(layers).__name__}")
     if parameters is not None and not callable(parameters):
         raise TypeError(f"parameters must be a function from f's parameters to the reference's, not {parameters!r}")
-    terms = _terms("check_reference", grads, wrt, unbiased, seed, closeness, precision, factor)
-    terms = replace(terms, mutates=mutates, layers=layers, parameters=parameters)
-    ours, theirs = (Request.of(function, args, kwargs, wrt, outputs) for function in (f, reference))
-    with checking(terms.title):
+    keywords = {"grads": grads, "wrt": wrt, "precision": precision, "unbiased": unbiased, "seed": seed}
+    policy = _policy("check_reference", closeness, factor=factor, **keywords)
+    pairing = Pairing(mutates, layers or {}, parameters)
+    ours, theirs = Request.of(f, args, kwargs, wrt, outputs), Request.of(reference, args, kwargs, wrt, outputs)
+    with checking(policy):
         plan = make_plan(ours)
-        their_ways = _reference_ways(theirs, plan.program, reference_in)
-        _check_layer_names(terms.layers or {}, plan.program, prepare(theirs, their_ways[0]) if layers else None)
-        return conclude(run_comparison(plan, theirs, their_ways, terms), terms)
+        styles = _reference_styles(theirs, plan.program, reference_in)
+        if layers:
+            _check_layer_names(layers, plan.program, prepare(theirs, styles[0]))
+        return conclude_comparison(compare_with_reference(plan, theirs, styles, pairing, policy), pairing, policy)
 
 
 def check_devices(
@@ -131,18 +138,26 @@ def check_devices(
         InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
-    terms = _terms("check_devices", grads, wrt, unbiased, seed, closeness, precision)
+    policy = _policy(
+        "check_devices", closeness, grads=grads, wrt=wrt, precision=precision, unbiased=unbiased, seed=seed
+    )
     request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking(terms.title):
-        framework = request.framework if request.framework != "numpy" else make_plan(request).program.framework
-        usable, absent = _devices(framework, devices)
-        results = []
-        for device in usable:
-            here = Way(framework, convert=framework == "jax", device="cpu")
-            plan = make_plan(request, replace(here, device=device))
-            there = replace(terms, title=f"{terms.title} on {device}")
-            results.append(conclude(run_comparison(plan, request, [here], there), there))
-        return merged([*results, ReferenceResult((), 0.0, 0.0, counted(absent))])
+    framework = request.framework
+    if framework == "numpy":  # the arguments may be meant for JAX
+        with checking(policy):
+            framework = make_plan(request).program.framework
+    usable, absent = _devices(framework, devices)
+
+    results = []
+    on_cpu = CallStyle(framework, convert=framework == "jax", device="cpu")
+    for device in usable:
+        device_policy = replace(policy, title=Title.ON_DEVICE(title=policy.title, device=device))
+        with checking(device_policy):
+            plan = make_plan(request, replace(on_cpu, device=device))
+            compared = compare_with_reference(plan, request, [on_cpu], Pairing(), device_policy)
+            compared.report.skips += absent
+            results.append(conclude_comparison(compared, Pairing(), device_policy))
+    return merged(results)
 
 
 def check_autocast(
@@ -154,6 +169,7 @@ def check_autocast(
     grads: bool | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
+    precision: Any = None,
     unbiased: bool = False,
     seed: int = 0,
     **closeness: Any,
@@ -172,6 +188,7 @@ def check_autocast(
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
+        precision: A dtype that `f` may round to in any operation, also where autocast itself keeps float32.
         unbiased: Whether the errors must also be centred on zero, which finds truncation.
         seed: The seed of the cotangents.
         **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
@@ -184,79 +201,85 @@ def check_autocast(
         InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
-    low = autocast_dtype(dtype)
-    terms = _terms(f"check_autocast to {low}", grads, wrt, unbiased, seed, closeness)
-    terms = replace(terms, check="check_autocast", autocast=low)
+    keywords = {"grads": grads, "wrt": wrt, "precision": precision, "unbiased": unbiased, "seed": seed}
+    policy = _policy("check_autocast", closeness, autocast=autocast_dtype(dtype), **keywords)
     request = Request.of(f, args, kwargs, wrt, outputs)
     if request.framework != "torch":
         raise TypeError("autocast belongs to torch; pass torch tensors or a module")
-    with checking(terms.title):
-        plain = Way("torch", region=functools.partial(_autocast, None))
+    with checking(policy):
+        plain = CallStyle("torch", region=functools.partial(_autocast, None))
         program = prepare(request, plain)
         if all(leaf.dtype.part is FLOAT64 for leaf in program.inputs):
             raise ValueError("autocast leaves float64 and integers alone, so nothing would be checked; pass float32")
-        call(program)  # an exception here is the caller's own
-        with blaming(f"{terms.title}: the forward pass"):
-            plan = make_plan(request, Way("torch", region=functools.partial(_autocast, low)))
-        return conclude(run_comparison(plan, request, [plain], terms), terms)
+        execute(Run(program, mode=Mode.AS_GIVEN))  # an exception here is the caller's own
+        with blaming_f():
+            plan = make_plan(request, CallStyle("torch", region=functools.partial(_autocast, policy.autocast)))
+        return conclude_comparison(compare_with_reference(plan, request, [plain], Pairing(), policy), Pairing(), policy)
 
 
-def _reference_ways(request: Request, ours: Program, reference_in: str | None) -> list[Way]:
-    if reference_in is not None:
-        check_name("framework", reference_in, _backends.FRAMEWORKS)
-    own = Request(request.function, ()).framework
-    theirs = reference_in or (ours.framework if own == "numpy" else own)
-    if theirs != ours.framework:
-        return [Way(theirs, convert=True, device="cpu")]
-    on_the_cpu = [] if all(x.backend.has_float64(x.device) for x in ours.inputs) else [Way(theirs, device="cpu")]
-    return on_the_cpu + ways(request, Way(theirs))
-
-
-def _check_layer_names(layers: Mapping[str, Any], ours: Program, theirs: Program | None) -> None:
-    others = [name for value in layers.values() for name in ([value] if isinstance(value, str) else value)]
-    for program, names in ((ours, list(layers)), (theirs, others)) if theirs else ():
-        known = [name for place in program.places if place.module for name in place.module.layers()]
-        for name in names:
-            check_name("layer", name, known)
-
-
-def _terms(
-    check: str,
-    grads: Any,
-    wrt: Any,
-    unbiased: Any,
-    seed: Any,
-    closeness: dict[str, Any],
-    precision: Any = None,
-    factor: Any = 2.0,
-) -> Terms:
+def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     if "check_device" in closeness:
         raise TypeError("check_device has no effect in a check, whose reference may run elsewhere; leave it out")
-    (options, err_msg), factor = options_from_keywords(closeness), checked_number("factor", factor)
+    options, err_msg = options_from_keywords(closeness)
     options = options.for_check()
+    # Under autocast, lost digits in a tail are a fault of the function's casts.
+    doubts_tails = "autocast" not in keywords
+    policy = make_policy(check, err_msg=err_msg, closeness=options, doubts_tails=doubts_tails, **keywords)
+
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
-    if is_explicit and (precision is not None or factor != 2):
+    if is_explicit and (policy.precision is not None or policy.factor != DEFAULT_FACTOR):
         raise ValueError(
             "rtol, atol and ulps replace the measured budget, so factor and precision would have no effect"
         )
-    grads, unbiased = checked_grads(grads, wrt), checked_flag("unbiased", unbiased)
-    seed = checked_int("seed", seed, 0)
-    return Terms(check, titled(check, err_msg), options, grads, factor, unbiased, as_precision(precision), seed=seed)
+    return policy
 
 
-def _devices(framework: str, devices: Any) -> tuple[list[str], dict[str, str]]:
-    """Those that can be compared with the CPU, and why the others cannot. With none, the test is skipped."""
-    found = machine.current.framework(framework)
-    named = [devices] if isinstance(devices, str) else found.accelerators if devices is None else devices
-    wanted = [device for device in map(machine.device_name, named) if device not in ("cpu", "cpu:0")]
+def _reference_styles(reference: Request, f: Program, reference_in: str | None) -> list[CallStyle]:
+    """How to try calling the reference, the best first."""
+    if reference_in is not None:
+        check_name("framework", reference_in, _backends.FRAMEWORKS)
+    of_module = Request(reference.function, ()).framework
+    framework = reference_in or (f.framework if of_module == "numpy" else of_module)
+    if framework != f.framework:
+        return [CallStyle(framework, convert=True, device="cpu")]
+
+    styles = possible_styles(reference, CallStyle(framework))
+    if all(leaf.backend.has_float64(leaf.device) for leaf in f.inputs):
+        return styles
+    return [CallStyle(framework, device="cpu"), *styles]
+
+
+def _check_layer_names(layers: Mapping[str, Any], f: Program, reference: Program) -> None:
+    our_names, their_names = _layer_names(f), _layer_names(reference)
+    for ours, theirs in layers.items():
+        check_name("layer", ours, our_names)
+        for name in [theirs] if isinstance(theirs, str) else theirs:
+            check_name("layer", name, their_names)
+
+
+def _layer_names(program: Program) -> list[str]:
+    return [name for place in program.places if place.module for name in place.module.layers()]
+
+
+def _devices(framework: str, devices: Any) -> tuple[list[str], list[Skip]]:
+    """Those that can be compared with the CPU, and a skip for each other one. With none, the test is skipped."""
+    installation = machine.current.framework(framework)
+    if devices is None:
+        devices = installation.accelerators
+    elif isinstance(devices, str):
+        devices = [devices]
+    wanted = [device for device in map(machine.device_name, devices) if device not in ("cpu", "cpu:0")]
     problems = {device: on_device(device, framework).problem(machine.current) for device in wanted}
+
     if problem := on_device("cpu", framework).problem(machine.current):  # JAX_PLATFORMS may leave it out
         scope.current.skip(on_device("cpu", framework), f"check_devices needs the CPU to compare with; {problem}")
     if all(problems.values()):
         needs = " or ".join(wanted) or "an accelerator"
-        reason = f"check_devices needs {needs} to compare with the CPU; found {found.summary}"
+        reason = f"check_devices needs {needs} to compare with the CPU; found {installation.summary}"
         scope.current.skip(on_device(wanted[0] if wanted else "cuda", framework), reason)
-    return [d for d in wanted if not problems[d]], {f"device {d}": why for d, why in problems.items() if why}
+
+    absent = [Skip(Part.DEVICE(device=name), Why.UNAVAILABLE(problem=why)) for name, why in problems.items() if why]
+    return [device for device in wanted if not problems[device]], absent
 
 
 @contextlib.contextmanager

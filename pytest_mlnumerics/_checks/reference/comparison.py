@@ -1,4 +1,4 @@
-"""Runs a function beside its reference, and judges the outputs, the writes and the gradients."""
+"""Says which runs of a function and of its reference must agree: outputs, writes and derivatives."""
 
 from __future__ import annotations
 
@@ -8,184 +8,247 @@ import unittest
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ... import _backends
 from ..._core.dtypes import FLOAT16
 from ..._core.exceptions import Unsupported, attempt, first_supported, is_unsupported
-from ..._execution.connection import require_connection
-from ..._execution.cotangents import Deviation, in_each_form
-from ..._execution.keys import Key, Kind, Results, change, keyed
-from ..._execution.leaves import Leaf
-from ..._execution.plan import Plan
-from ..._execution.prepare import Request, Way, prepare
-from ..._execution.program import Program
-from ..._execution.runs import Call, Derivatives, changed_outputs, differentiate
-from ..._judging import wording
-from ..._judging.findings import Expectation, Findings, Standard, not_passed, wrong
-from ..._judging.judge import judge
-from .pairing import check_dtypes_without_baseline, check_leaves, compared_writes
-from .terms import Terms
-from .truth import Reference, run_reference
+from ..._core.findings import Report, Stop, wrong
+from ..._core.keys import Key, Kind
+from ..._core.messages import Message
+from ..._judge.compare import compare
+from ..._judge.pairs import Baseline, Pair, reference_allowance
+from ..._judge.policy import Policy
+from ..._report.words.common import Backward
+from ..._report.words.reference import Reference
+from ..._report.words.skips import Part, Why
+from ..._run.connection import require_connection
+from ..._run.derivatives import changed_outputs
+from ..._run.elements import change, non_finite_positions, scaled
+from ..._run.forms import Deviation, deviations
+from ..._run.leaves import Leaf
+from ..._run.plan import Plan
+from ..._run.prepare import CallStyle, Request, prepare
+from ..._run.program import Program
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run
+from ..common.backward import name_of, raises_for
+from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
+from .truth import Truth, find_truth
 
-_NO_BACKWARD = "If f has no backward pass, pass grads=False."
-_LOSS_SCALES = [2.0**power for power in range(16, -9, -2)]  # from GradScaler's first
+# The loss scales that float16 autocast tries in turn. The first is GradScaler's.
+LOSS_SCALES = [2.0**power for power in range(16, -9, -2)]
 
 
 @dataclass(frozen=True)
-class Comparison:
-    findings: Findings
-    skipped: dict[str, str]
-    notes: list[str]
-    program: Program  # f's
-    cotangents: Mapping[str, Leaf]  # f's, with any loss scale
-    ours: Results
-    reference: Reference
-    expected: Expectation
-    standard: Standard
+class Compared:
+    """A report, and what the search for the place of a failure needs."""
 
-    def baseline(self) -> Results:
-        """The reference's results in the arguments' own dtypes, for a report."""
-        return self.expected.baseline(self.expected.truth) if self.expected.baseline else {}
+    report: Report
+    run: Run  # of f, with its cotangents as they were after loss scaling
+    reference: Program
 
 
-def run_comparison(plan: Plan, theirs: Request, their_ways: Sequence[Way], terms: Terms) -> Comparison:
+def compare_with_reference(
+    plan: Plan, reference: Request, styles: Sequence[CallStyle], pairing: Pairing, policy: Policy
+) -> Compared:
+    """The reference is called in the first of `styles` that it supports."""
     __tracebackhide__ = True
 
-    def compared(plan: Plan, ways: Sequence[Way], terms: Terms) -> Comparison:
+    def in_mode(plan: Plan, styles: Sequence[CallStyle], mode: Mode) -> Compared:
         __tracebackhide__ = True
-        return compare(plan, first_supported(ways, lambda way: run_reference(plan, prepare(theirs, way), terms)), terms)
+        truth = first_supported(
+            styles, lambda style: find_truth(plan.first, prepare(reference, style), mode, pairing, policy)
+        )
+        return compare_with_truth(plan, truth, pairing, policy)
 
-    modes = [terms, replace(terms, mode="fwd")]
-    needs_forward_mode = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy").needs_forward_mode
-    comparison = first_supported(modes, lambda terms: compared(plan, their_ways, terms), needs_forward_mode)
-    if not (comparison.cotangents and plan.program.has_aliases):
-        return comparison
+    autodiff = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy")
+    modes = [Mode.REVERSE, Mode.FORWARD]
+    compared = first_supported(modes, functools.partial(in_mode, plan, styles), autodiff.needs_forward_mode)
+    if not (compared.run.cotangents and plan.program.has_aliases):
+        return compared
+
     # Gradients that are swapped between two arguments add up to the right one.
-    apart = compared(plan.unaliased(), [replace(way, unaliased=True) for way in their_ways], terms).findings
-    gradients = {key._replace(when=f"{key.when}, unaliased"): x for key, x in apart.items() if key.is_derivative}
-    return replace(comparison, findings=comparison.findings | gradients)
+    apart = in_mode(plan.unaliased(), [replace(style, unaliased=True) for style in styles], Mode.REVERSE)
+    for finding in apart.report.findings:
+        if finding.key and finding.key.is_derivative:
+            reason = Reference.ALSO_UNALIASED(reason=finding.reason) if finding.reason else Reference.UNALIASED()
+            compared.report.findings.append(replace(finding, reason=reason))
+    compared.report.skips += apart.report.skips
+    return compared
 
 
-def compare(plan: Plan, reference: Reference, terms: Terms) -> Comparison:
+def compare_with_truth(plan: Plan, truth: Truth, pairing: Pairing, policy: Policy) -> Compared:
     __tracebackhide__ = True
-    run, true_backward = reference.run, reference.true_backward
-    program = plan.program if true_backward else plan.program.checking(set())
-    base_call = reference.base_call or reference.true_call
-    written, skipped = compared_writes(program, plan.first, run.program, base_call, terms.mutates)
-    # A step may be far under the tolerance of what it is added to. A running statistic's may be under its rounding.
-    stepped = {x.name for x in run.program.inputs if x.name in written and x.name in reference.true_call.written}
-    changed = [
-        x.name for x in program.inputs if x.name in stepped and x.role != "buffer" and terms.allowance(x).is_measured
-    ]
-    ours = _results(program, plan.first, written, changed)
-    truth, base = (_results(run.program, called, written, changed) for called in (reference.true_call, base_call))
-    if not ours and not reference.exact:
+    report = truth.report
+    if policy.grads is not False:
+        report.skips[:0] = plan.skips
+    pair = _pair_of_calls(plan.first, truth, pairing, policy)
+    reference = truth.wide.run.program
+    if not truth.wide.run.is_differentiated:
+        report.add(compare(pair, policy))
+        return Compared(report, pair.actual.run, reference)
+
+    scale, differentiated = _differentiate(plan.program, truth.wide.run, policy)
+    if not differentiated.differentiable:
+        report.notes.append(Reference.DETACHED())
+    pair = replace(
+        pair,
+        actual=pair.actual.holding({**pair.actual, **_scaled_derivatives(differentiated, 1 / scale)}),
+        expected=pair.expected.holding({**pair.expected, **truth.wide.derivatives}),
+    )
+    report.add(compare(pair, policy))
+    if keys := changed_outputs(plan.first, differentiated):
+        report.add(
+            compare(replace(pair, actual=differentiated, keys=keys, reason=Backward.WHEN_DIFFERENTIATED()), policy)
+        )
+
+    if differentiated.run.cotangents:
+        _compare_other_forms(differentiated, scale, truth, policy)
+        if not report.not_passed:
+            # Without a record of connections, the test takes other inputs, at which only the reference may run.
+            side = differentiated if plan.program.autodiff.records_connections else truth.wide
+            require_connection(side, of_some=False)
+    return Compared(report, differentiated.run, reference)
+
+
+def _pair_of_calls(first: Results, truth: Truth, pairing: Pairing, policy: Policy) -> Pair:
+    """The outputs and the writes of both sides. It stops the check if their shapes or dtypes differ."""
+    __tracebackhide__ = True
+    if not truth.wide.run.is_differentiated:
+        first = replace(first, run=Run(first.run.program.checking(set())))
+    narrow = truth.wide if truth.narrow is None else truth.narrow
+    written = compared_writes(first, narrow, pairing.mutates, truth.report)
+    stepped = _stepped(first.run.program, truth.wide, written, policy)
+    ours, wide, narrow = (_with_writes(called, written, stepped) for called in (first, truth.wide, narrow))
+    if not ours and not truth.report.checked:
         raise ValueError(
-            f"{terms.title}: the reference returns nothing to compare; return its results, even in-place ones"
+            f"{policy.check}: the reference returns nothing to compare; return its results, even in-place ones"
         )
-    checks_dtypes = terms.options.check_dtype and not terms.autocast
-    if checks_dtypes and not reference.base_call:
-        check_dtypes_without_baseline(terms.title, plan.first.outputs, reference.true_call.outputs, program)
-    check_leaves(terms.title, ours, base, dtypes=checks_dtypes and reference.base_call is not None)
-    check_leaves(terms.title, ours, truth, dtypes=False)
 
-    standard, notes = terms.standard([*program.inputs, *plan.first.outputs.values()]), reference.notes
-    cotangents, in_other_forms = dict[str, Leaf](), Findings()
-    if true_backward:
-        kind, scales = (
-            Kind.GRADIENT if run.cotangents else Kind.TANGENT,
-            _LOSS_SCALES if terms.autocast is FLOAT16 else [1],
+    assert policy.closeness is not None
+    checks_dtypes = policy.closeness.check_dtype and not policy.autocast
+    if checks_dtypes and truth.narrow is None:
+        require_dtypes_of_arguments(first, truth.wide)
+    require_same_shapes(ours, narrow, and_dtypes=checks_dtypes and truth.narrow is not None)
+    require_same_shapes(ours, wide)
+    return _pair(ours, wide, truth, policy, narrow)
+
+
+def _stepped(f: Program, wide: Results, written: Collection[str], policy: Policy) -> list[str]:
+    """The arguments whose change is compared too, since a step may be far under the tolerance of what it is added to.
+
+    A buffer is none of them. The step of a running statistic may be under its rounding.
+    """
+    moved = {leaf.name for leaf in wide.run.program.inputs} & wide.written.keys() & set(written)
+    candidates = [leaf for leaf in f.inputs if leaf.name in moved and leaf.role != "buffer"]
+    return [leaf.name for leaf in candidates if reference_allowance(leaf, policy).is_measured]
+
+
+def _with_writes(called: Results, written: Collection[str], stepped: Collection[str]) -> Results:
+    """The outputs of a call, the final values of what is `written`, and the changes of what is `stepped`."""
+    before = {leaf.name: leaf for leaf in called.run.program.leaves}
+    after = before | called.written
+    leaves = {key: leaf for key, leaf in called.items() if key.kind is Kind.OUTPUT}
+    leaves |= {Key(Kind.WRITTEN, name): after[name] for name in written}
+    leaves |= {Key(Kind.CHANGE, name): change(before[name], after[name]) for name in stepped}
+    return called.holding(leaves)
+
+
+def _pair(ours: Results, wide: Results, truth: Truth, policy: Policy, narrow: Mapping[Key, Leaf]) -> Pair:
+    if policy.autocast:  # the function is its own reference
+        return Pair(ours, wide)
+    if truth.narrow is None:
+        return Pair(ours, wide, is_reference=True)
+    return Pair(ours, wide, is_reference=True, baseline=_baseline(wide, narrow, truth))
+
+
+def _baseline(wide: Results, narrow: Mapping[Key, Leaf], truth: Truth) -> Baseline:
+    """The reference's derivatives in the arguments' own dtypes are computed only if a comparison asks for them."""
+    derivatives = wide.derivatives or truth.wide.derivatives
+
+    @functools.cache
+    def with_derivatives() -> Mapping[Key, Leaf]:
+        results = (
+            derivatives if wide.run.dtype is None else attempt(execute, replace(wide.run, dtype=None), derivatives)
         )
-        with blaming(f"{terms.title}: the backward pass", program):
-            scale, plain = _with_loss_scale(program, terms.mode, run.cotangents or run.tangents, scales)
-        truth |= keyed(kind, true_backward.gradients)
-        ours |= keyed(Kind.OUTPUT, changed_outputs(plan.first, plain), " when differentiated")
-        ours |= keyed(kind, _scaled(plain.gradients, 1 / scale))
-        notes = notes if plain.differentiable else [*notes, f"No output of f has a gradient. {_NO_BACKWARD}"]
-        cotangents = _scaled(run.cotangents, scale)
-        for deviation in in_each_form(program, cotangents, plain) if cotangents else ():
-            in_other_forms |= {} if wrong(in_other_forms) else _judge_form(deviation, scale, reference, standard, terms)
-    expected = _expectation(reference, truth, base, terms)
-    findings = judge(ours, expected, standard) | in_other_forms
-    if cotangents and true_backward and not not_passed(findings):
-        # Without a record of connections that takes other inputs, at which only the reference may run.
-        side = (program, plain) if program.autodiff.records_connections else (run.program, true_backward)
-        require_connection(*side, of_some=False)
-    skipped = ({} if terms.grads is False else plan.skipped) | reference.skipped | skipped
-    return Comparison(findings, skipped, notes, program, cotangents, ours, reference, expected, standard)
+        if isinstance(results, Unsupported):
+            truth.report.skip(Part.REFERENCE_IN_GIVEN_DTYPES(), Why.NEEDS_UPCAST(error=results))
+            return {}
+        return {**narrow, **results}
+
+    def baseline(keys: Collection[Key]) -> Mapping[Key, Leaf]:
+        return with_derivatives() if any(key.is_derivative for key in keys) else narrow
+
+    return baseline
 
 
-def _judge_form(deviation: Deviation, scale: float, reference: Reference, standard: Standard, terms: Terms) -> Findings:
+def _differentiate(f: Program, reference: Run, policy: Policy) -> tuple[float, Results]:
+    """The loss scale, and f's derivatives for the reference's vectors times that scale.
+
+    As with GradScaler, the scale starts high, and backs off while a gradient overflows.
+    """
+    __tracebackhide__ = True
+    scales = LOSS_SCALES if policy.autocast is FLOAT16 else [1.0]
+    for scale in scales:
+        vectors = {name: scaled(leaf, scale) for name, leaf in reference.vectors.items()}
+        with blaming_f(differentiated=f):
+            results = execute(Run(f, mode=reference.mode, vectors=vectors))
+        if scale == scales[-1] or not any(non_finite_positions(leaf).size for leaf in results.derivatives.values()):
+            break
+
+    # Whoever repeats this run needs its cotangents on f's device.
+    for name, cotangent in results.run.cotangents.items():
+        if output := results.outputs.get(name):
+            vectors[name] = replace(output, data=cotangent.data, role=cotangent.role)
+    return scale, replace(results, run=replace(results.run, vectors=vectors))
+
+
+def _scaled_derivatives(results: Results, factor: float) -> dict[Key, Leaf]:
+    return {key: scaled(leaf, factor) for key, leaf in results.derivatives.items()}
+
+
+def _compare_other_forms(plain: Results, scale: float, truth: Truth, policy: Policy) -> None:
+    """Add to the report each form of cotangent for which f's gradients change, up to the first that is wrong."""
+    __tracebackhide__ = True
+    for deviation in deviations(plain):
+        compared = compare(_pair_for_form(deviation, scale, truth, policy), policy)
+        truth.report.add(compared)
+        if compared.wrong:
+            return
+
+
+def _pair_for_form(deviation: Deviation, scale: float, truth: Truth, policy: Policy) -> Pair:
     """The reference gets the cotangents in the same layout, for which it may have a kernel that rounds more."""
     __tracebackhide__ = True
-    form, gradients, _ = deviation
-    if isinstance(gradients, Unsupported):
-        raise AssertionError(f"{terms.title}: {wording.broken_form(form, gradients)}") from gradients.error
-    found = keyed(Kind.GRADIENT, _scaled(gradients, 1 / scale), f", for {wording.form_name(form)}")
-    run, keys = replace(reference.run, cotangents=_scaled(form.cotangents, 1 / scale)), [key.plain for key in found]
-    if isinstance(truth := attempt(run.results, keys), Unsupported):
-        run = replace(run, cotangents={name: replace(u, layout=None) for name, u in run.cotangents.items()})
-        truth = run.results(keys)
-    return judge(found, _expectation(replace(reference, run=run), truth, {}, terms), standard)
+    form, actual, _, keys = deviation
+    if isinstance(actual, Unsupported):
+        raise Stop(raises_for(form, actual))
+
+    cotangents = {}
+    for name, leaf in form.cotangents.items():
+        cotangents[name] = replace(truth.wide.run.vectors[name], data=scaled(leaf, 1 / scale).data, layout=leaf.layout)
+    expected = attempt(execute, truth.wide.run.with_cotangents(cotangents), keys)
+    if isinstance(expected, Unsupported):
+        contiguous = {name: replace(leaf, layout=None) for name, leaf in cotangents.items()}
+        expected = execute(truth.wide.run.with_cotangents(contiguous), keys)
+
+    actual = actual.holding({**actual, **_scaled_derivatives(actual, 1 / scale)})
+    return replace(_pair(actual, expected, truth, policy, {}), keys=keys, reason=Backward.FOR_FORM(form=name_of(form)))
 
 
 @contextlib.contextmanager
-def blaming(what: str, differentiated: Program | None = None) -> Iterator[None]:
-    """The other side got through this step, so an exception is a finding."""
+def blaming_f(differentiated: Program | None = None) -> Iterator[None]:
+    """The other side got through this pass, so an exception is a finding."""
     __tracebackhide__ = True
     try:
         yield
     except Exception as error:
         if isinstance(error, AssertionError | unittest.SkipTest) or not is_unsupported(error):
             raise
-        if differentiated and differentiated.autodiff.needs_forward_mode(error):
+        if differentiated is None:
+            raise Stop(wrong(Reference.FORWARD_RAISES(error=error), cause=error)) from error
+        if differentiated.autodiff.needs_forward_mode(error):
             raise
-        hint = f"\n{_NO_BACKWARD}" if differentiated else ""
-        if differentiated and differentiated.autodiff.lacks_mode(error):
-            hint = f"\nf is not differentiable, but the reference is.{hint}"
-        raise AssertionError(f"{what} raises {type(error).__name__}: {error}{hint}") from error
-
-
-def _results(program: Program, called: Call, written: Collection[str], changed: Collection[str]) -> Results:
-    before = {leaf.name: leaf for leaf in program.leaves}
-    after = before | called.written
-    found = keyed(Kind.OUTPUT, called.outputs | called.integers) | keyed(Kind.WRITTEN, {n: after[n] for n in written})
-    return found | keyed(Kind.CHANGE, {name: change(before[name], after[name]) for name in changed})
-
-
-def _expectation(reference: Reference, truth: Results, base: Results, terms: Terms) -> Expectation:
-    """`base` has the results of the reference's call in the arguments' own dtypes."""
-    run = reference.run
-    if terms.autocast or not reference.base_call:
-        return Expectation(run, truth, is_f=terms.autocast is not None)
-
-    @functools.cache
-    def gradients() -> Results | Unsupported:
-        wanted = [key for key in truth if key.is_derivative]
-        return attempt(replace(run, precision=None).results, wanted) if run.precision else truth
-
-    def baseline(keys: Collection[Key]) -> Results:
-        found = gradients() if any(key.is_derivative for key in keys) else {}
-        return {} if isinstance(found, Unsupported) else found | base
-
-    return Expectation(run, truth, False, baseline)
-
-
-def _with_loss_scale(
-    program: Program, mode: str, vectors: Mapping[str, Leaf], scales: Sequence[float]
-) -> tuple[float, Derivatives]:
-    """As GradScaler does it: start high, and back off while a gradient overflows."""
-    __tracebackhide__ = True
-    for scale in scales:
-        found = differentiate(program, mode, _scaled(vectors, scale))
-        if scale == scales[-1] or all(np.isfinite(leaf.values).all() for leaf in found.gradients.values()):
-            break
-    return scale, found
-
-
-def _scaled(leaves: Mapping[str, Leaf], scale: float) -> dict[str, Leaf]:
-    return {
-        n: x if scale == 1 else replace(x, values=x.dtype.store(x.values * np.float32(scale)))
-        for n, x in leaves.items()
-    }
+        notes: list[Message] = [Reference.NO_BACKWARD()]
+        if differentiated.autodiff.lacks_mode(error):
+            notes.insert(0, Reference.NOT_DIFFERENTIABLE())
+        raise Stop(wrong(Reference.BACKWARD_RAISES(error=error), *notes, cause=error)) from error

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._core.exceptions import call_user
-from ..._execution.leaves import Leaf
-from ..._execution.program import Bound, Program
+from ..._run.leaves import Leaf
+from ..._run.program import Bound, Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,21 +29,25 @@ class Converted(Program):
         return cls(**reference.parts(inputs=inputs), inner=reference, convert=convert)
 
     def bind(self, arrays: Sequence[Any], *, writable: bool = True) -> Bound:
-        given = dict(zip((leaf.name for leaf in self.leaves), arrays, strict=True))
-        found = call_user(self.convert, {_name(x): given[x.name] for x in self.inputs if x.role == "parameter"})
-        if not isinstance(found, Mapping):
-            raise TypeError(f"parameters= must return a dict of the reference's parameters, not {type(found).__name__}")
-        theirs = [x for x in self.inner.inputs if x.role == "parameter"]
+        array_of = dict(zip((leaf.name for leaf in self.leaves), arrays, strict=True))
+        ours = {_name(leaf): array_of[leaf.name] for leaf in self.inputs if leaf.role == "parameter"}
+        converted = call_user(self.convert, ours)
+        if not isinstance(converted, Mapping):
+            raise TypeError(
+                f"parameters= must return a dict of the reference's parameters, not {type(converted).__name__}"
+            )
+
+        theirs = [leaf for leaf in self.inner.inputs if leaf.role == "parameter"]
         for leaf in theirs:
-            if (shape := getattr(found.get(_name(leaf)), "shape", None)) is None or tuple(shape) != leaf.values.shape:
+            array_of[leaf.name] = converted.get(_name(leaf))
+            shape = getattr(array_of[leaf.name], "shape", None)
+            if shape is None or tuple(shape) != leaf.shape:
                 raise ValueError(
-                    f"parameters= must give the reference's {_name(leaf)!r} of shape {leaf.values.shape}, and gives"
+                    f"parameters= must give the reference's {_name(leaf)!r} of shape {leaf.shape}, and gives"
                     f" {'none' if shape is None else tuple(shape)}. It has: {', '.join(map(_name, theirs))}"
                 )
-        bound = self.inner.bind(
-            [found[_name(x)] if x in theirs else given[x.name] for x in self.inner.leaves], writable=writable
-        )
-        names = {x.name for x in theirs}
+        bound = self.inner.bind([array_of[leaf.name] for leaf in self.inner.leaves], writable=writable)
+        names = {leaf.name for leaf in theirs}
         return bound._replace(arrays=lambda: {name: x for name, x in bound.arrays().items() if name not in names})
 
 

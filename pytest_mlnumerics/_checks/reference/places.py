@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,112 +13,158 @@ import numpy as np
 from ... import _backends
 from ..._backends import argument_trees, owner
 from ..._core.exceptions import Unsupported, attempt, call_user
-from ..._execution.keys import Kind
-from ..._execution.leaves import Leaf, same_bits
-from ..._execution.plan import Plan, make_plan
-from ..._execution.prepare import Request, Way, prepare
-from ..._execution.program import floating
-from ..._execution.runs import call
-from ..._judging import wording
-from ..._judging.findings import not_passed, wrong
+from ..._core.findings import Finding, Location, Report
+from ..._core.keys import Kind
+from ..._core.messages import Message
+from ..._judge.policy import Policy
 from ..._locating.layers import LayerVerdict, first_wrong_layer
 from ..._locating.origins import began_at
-from .comparison import Comparison, compare
-from .terms import Terms
-from .truth import run_reference
+from ..._report.words.common import Backward, Difference
+from ..._report.words.locating import Layer
+from ..._report.words.reference import Reference
+from ..._run.elements import same_bits
+from ..._run.leaves import Leaf
+from ..._run.plan import Plan, make_plan
+from ..._run.prepare import CallStyle, Request, prepare
+from ..._run.program import Program, floating
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run
+from .comparison import Compared, compare_with_truth
+from .pairing import Pairing
+from .truth import find_truth
 
-_BATCH_AXES = 3  # that a layer for one example may be mapped over
+# A layer that takes one example may be mapped over up to this many axes of a batch.
+MAX_BATCH_AXES = 3
 
 
-@dataclass(frozen=True)
-class Places:
-    lines: list[str]
-    names_a_layer: bool
-    record: dict[str, Any] | None  # for the JSON report
+def locate(compared: Compared, pairing: Pairing, policy: Policy) -> Location:
+    origin = _origin(compared)
+    if pairing.parameters:  # the reference's layers do not hold the weights that it ran with
+        return Location(origin)
 
-
-def find_places(comparison: Comparison, terms: Terms) -> Places:
+    report, f = compared.report, compared.run.program
     # Wrong outputs need no backward pass to find, which halves the work.
-    is_backward = all(key.is_derivative for key in wrong(comparison.findings))
-    own_terms = replace(terms, mutates=None, layers=None, title="the layer", grads=None if is_backward else False)
+    policy = replace(policy, grads=None if _is_only_backward(report) else False)
     # A parameter whose gradient is right in the whole model needs no second look.
-    doubtful = {key.name for key in not_passed(comparison.findings) if key.is_derivative}
-    cleared = {id(x.original) for x in comparison.program.inputs if x.role == "parameter" and x.name not in doubtful}
-    judge = functools.partial(_judge_layer, comparison, own_terms, cleared - {id(None)})
-    # With parameters=, the reference's layers do not hold the weights that it ran with.
-    location = (
-        None
-        if terms.parameters
-        else first_wrong_layer(comparison.program, comparison.reference.run.program, terms.layers or {}, judge)
-    )
-    lines = list(location.lines if location else [])
-    record: dict[str, Any] = {}
-    if location is not None:
-        record |= {"layer": location.layer, "layers": location.depths}
-    if origin := _origin(comparison):
-        lines.insert(0, f"began at: {origin}")
-        record["began_at"] = origin
-    return Places(lines, bool(location and location.layer), record or None)
+    doubtful = {finding.key.name for finding in report.not_passed if finding.key and finding.key.is_derivative}
+    parameters = [leaf for leaf in f.inputs if leaf.role == "parameter" and leaf.original is not None]
+    cleared = {id(leaf.original) for leaf in parameters if leaf.name not in doubtful}
+
+    judge = functools.partial(_judge_layer, compared, policy, cleared)
+    return replace(first_wrong_layer(f, compared.reference, pairing.layers, judge), began_at=origin)
 
 
-def _origin(comparison: Comparison) -> str | None:
-    for key, found in comparison.findings.items():
-        if found.budget is None and key.kind in (Kind.OUTPUT, Kind.GRADIENT) and not key.when:
-            excused = np.isinf(found.expected.data) & (found.actual.data == found.expected.data)
-            if (~np.isfinite(found.actual.data) & ~excused).any():
-                return began_at(comparison.program, key, comparison.cotangents, excused).text
+def with_baselines(findings: Sequence[Finding]) -> list[Finding]:
+    """With the reference's results in the arguments' own dtypes, whose errors a report shows beside f's."""
+    pairs = [finding.pair for finding in findings if finding.pair and _has_plain_cotangents(finding)]
+    if not pairs or pairs[0].baseline is None:
+        return list(findings)
+    baselines = pairs[0].baseline(pairs[0].expected)
+
+    completed = []
+    for finding in findings:
+        if finding.measurement and finding.key in baselines and _has_plain_cotangents(finding):
+            finding = replace(finding, measurement=replace(finding.measurement, baseline=baselines[finding.key]))
+        completed.append(finding)
+    return completed
+
+
+def _has_plain_cotangents(finding: Finding) -> bool:
+    return finding.reason is None or finding.reason.topic is Backward.WHEN_DIFFERENTIATED
+
+
+def _is_only_backward(report: Report) -> bool:
+    return all(finding.key and finding.key.is_derivative for finding in report.wrong)
+
+
+def _origin(compared: Compared) -> Message | None:
+    """Where the first NaN or infinity that the reference lacks began."""
+    for finding in compared.report.wrong:
+        key, measurement = finding.key, finding.measurement
+        if key is None or measurement is None or finding.reason or key.kind not in (Kind.OUTPUT, Kind.GRADIENT):
+            continue
+        actual, expected = measurement.actual.values, measurement.expected.values
+        if measurement.budget is None:
+            excused = np.isinf(expected) & (actual == expected)
+            if (~np.isfinite(actual) & ~excused).any():
+                return began_at(compared.run, key, excused)
     return None
 
 
 def _judge_layer(
-    whole: Comparison,
-    terms: Terms,
+    whole: Compared,
+    policy: Policy,
     cleared: Collection[int],
     ours: Any,
     theirs: Sequence[Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> LayerVerdict:
+) -> LayerVerdict | Message:
     """A small reference check. The layer is the first argument, so that its parameters pair by their own names."""
-    reference = whole.reference.run.program
     request = Request(_in_turn, (theirs[0] if len(theirs) == 1 else tuple(theirs), *args), kwargs)
-    program = prepare(request, Way(reference.framework, region=reference.region))
-    returned = call(program).outputs
-    plan = _plan(whole, ours, args, kwargs, returned)
-    if plan.first.outputs.keys() != returned.keys():  # one may return its attention weights, say, and the other None
-        common = [name for name in returned if name in plan.first.outputs]
-        select = functools.partial(lambda names, tree: {name: floating(tree)[name] for name in names}, common)
-        program, selected = (replace(side, select=select) for side in (program, plan.program))
-        plan = replace(plan, program=selected, first=call(selected))
-    equal = {x.name: x.values for x in program.inputs}
-    paired = {x.name for x in plan.program.inputs if x.name in equal and same_bits(x.values, equal[x.name])}
-    checked = {x.name for x in plan.program.inputs if x.checked and x.name in paired and id(x.original) not in cleared}
-    plan, program = replace(plan, program=plan.program.checking(checked)), program.checking(checked)
-    comparison = compare(plan, run_reference(plan, program, terms), terms)
-    findings = {key._replace(name=_shown(key.name, key.is_derivative)): x for key, x in comparison.findings.items()}
-    if not wrong(findings) and not_passed(findings):
-        raise ValueError("its check is inconclusive")
-    used = max((found.used for found in findings.values()), default=0.0)
-    if not wrong(findings):
+    reference = prepare(request, CallStyle(whole.reference.framework, region=whole.reference.region))
+    their_outputs = _call(reference).floating_outputs
+    plan = _plan(whole, ours, args, kwargs, their_outputs)
+    if isinstance(plan, Message):
+        return plan
+
+    f, first = plan.program, plan.first
+    if (
+        first.floating_outputs.keys() != their_outputs.keys()
+    ):  # one may return its attention weights, and the other None
+        select = functools.partial(_selected, [name for name in their_outputs if name in first.floating_outputs])
+        f, reference = replace(f, select=select), replace(reference, select=select)
+        first = _call(f)
+
+    their_inputs = {leaf.name: leaf for leaf in reference.inputs}
+    paired = [leaf for leaf in f.inputs if leaf.name in their_inputs and same_bits(leaf, their_inputs[leaf.name])]
+    checked = {leaf.name for leaf in paired if leaf.checked and id(leaf.original) not in cleared}
+    f, reference = f.checking(checked), reference.checking(checked)
+    plan = replace(plan, program=f, first=replace(first, run=Run(f)))
+
+    truth = find_truth(plan.first, reference, Mode.REVERSE, Pairing(), policy)
+    return _verdict(compare_with_truth(plan, truth, Pairing(), policy).report)
+
+
+def _verdict(report: Report) -> LayerVerdict | Message:
+    used = max((finding.measurement.used for finding in report.findings if finding.measurement), default=0.0)
+    if not report.not_passed:
         return LayerVerdict(False, used)
-    baseline = {key._replace(name=_shown(key.name, key.is_derivative)): x for key, x in comparison.baseline().items()}
-    lines = [*wording.rows(findings, baseline), *map(_shown, comparison.notes)]
-    lines += wording.worst_in_detail(findings, baseline, 1)
-    return LayerVerdict(True, used, not all(key.is_derivative for key in wrong(findings)), lines)
+    if not report.wrong:
+        return Layer.UNDECIDED()
+
+    findings = []
+    for finding in with_baselines(report.findings):
+        assert finding.key is not None
+        name = _as_in_the_layer(finding.key.name, is_parameter=finding.key.is_derivative)
+        findings.append(replace(finding, key=finding.key._replace(name=name)))
+    notes = [Difference.TABLE(findings=findings)]
+    for note in report.notes:
+        if note.topic is Reference.OTHER_WEIGHTS:
+            note = Reference.OTHER_WEIGHTS(names=[_as_in_the_layer(name) for name in note.facts["names"]])
+        notes.append(note)
+    notes.append(Difference.IN_DETAIL(findings=Report(findings).wrong[:1]))
+    return LayerVerdict(True, used, not _is_only_backward(report), notes)
+
+
+def _call(program: Program) -> Results:
+    return execute(Run(program, mode=Mode.AS_GIVEN))
+
+
+def _selected(names: Sequence[str], tree: Any) -> dict[str, Any]:
+    outputs = floating(tree)
+    return {name: outputs[name] for name in names}
 
 
 def _plan(
-    whole: Comparison, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Mapping[str, Leaf]
-) -> Plan:
+    whole: Compared, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], theirs: Mapping[str, Leaf]
+) -> Plan | Message:
     """Our layer's call. In another framework it may take one example, where its partner takes a batch."""
-    f = whole.program
-    device = next((x.device for x in f.leaves if x.backend is f.arrays and x.device), None)
-    if f.framework == whole.reference.run.program.framework:
-        moved = device not in (None, "cpu")
-        return make_plan(
-            Request(_in_turn, (layer, *args), kwargs),
-            Way(f.framework, device=device if moved else None, region=f.region),
-        )
+    f = whole.run.program
+    device = next((leaf.device for leaf in f.leaves if leaf.backend is f.arrays and leaf.device), None)
+    if f.framework == whole.reference.framework:
+        style = CallStyle(f.framework, device=None if device == "cpu" else device, region=f.region)
+        return make_plan(Request(_in_turn, (layer, *args), kwargs), style)
 
     def converted(_: object, leaf: Any) -> Any:
         return f.arrays.adopt(np.array(backend.to_numpy(leaf)), device) if (backend := owner(leaf)) else leaf
@@ -126,30 +172,35 @@ def _plan(
     args, kwargs = argument_trees.map(converted, (args, kwargs))
     function: Callable[..., Any] = _in_turn
     plans, errors = [], []
-    for _ in range(_BATCH_AXES + 1):
+    for _ in range(MAX_BATCH_AXES + 1):
         plan = attempt(make_plan, Request(function, (layer, *args), kwargs))
         if isinstance(plan, Unsupported):
-            errors.append(plan.error)
-        elif all(y.values.shape == theirs.get(name, y).values.shape for name, y in plan.first.outputs.items()):
+            errors.append(plan)
+        elif all(leaf.shape == theirs.get(name, leaf).shape for name, leaf in plan.first.floating_outputs.items()):
             plans.append(plan)
         function = _backends.autodiff(f.framework).over_batch(function)
     if not plans:
-        raise errors[0] if errors else ValueError("its outputs have other shapes")
+        return Layer.RAISES(error=errors[0]) if errors else Layer.OTHER_SHAPES()
+
     # A layer that takes any shape, as a norm over everything does, may mean either. Then nothing can be said of it.
-    first = plans[0].first.outputs
-    if not all(
-        np.allclose(y.values, first[name].values, 0.02, 1e-3) for p in plans for name, y in p.first.outputs.items()
-    ):
-        raise ValueError("it gives other results for a batch than for each example")
+    for other in plans[1:]:
+        for name, leaf in other.first.floating_outputs.items():
+            if not np.allclose(leaf.values, plans[0].first.outputs[name].values, rtol=0.02, atol=1e-3):
+                return Layer.AMBIGUOUS_BATCH()
     return plans[0]
 
 
 def _in_turn(layers: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call one layer, or a tuple of layers of which each takes the result of the one before."""
     first, *others = layers if type(layers) is tuple else (layers,)
-    return functools.reduce(lambda result, layer: call_user(layer, result), others, call_user(first, *args, **kwargs))
+    result = call_user(first, *args, **kwargs)
+    for layer in others:
+        result = call_user(layer, result)
+    return result
 
 
-def _shown(name: str, is_parameter: bool = False) -> str:
-    """A name in the layer's own terms, in which it is no argument of itself."""
-    name = re.sub(r"output\['(output.*)'\]", r"\1", name).replace("args[0].", "parameter " * is_parameter)
-    return re.sub(r"\bargs\[(\d+)\]", lambda found: f"args[{int(found[1]) - 1}]", name)
+def _as_in_the_layer(path: str, *, is_parameter: bool = False) -> str:
+    """The path of an array of `_in_turn` as the layer itself would have it, which is no argument of its own call."""
+    path = re.sub(r"output\['(output.*)'\]", r"\1", path)
+    path = path.replace("args[0].", "parameter " if is_parameter else "")
+    return re.sub(r"\bargs\[(\d+)\]", lambda match: f"args[{int(match[1]) - 1}]", path)

@@ -1,103 +1,78 @@
-"""Turns a comparison into a result, or into the exception that reports it."""
+"""Ends a reference check: a failure gets its place and its notes, and a pass its figures."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..._compare.engine import apply_rule
 from ..._core import scope
-from ..._core.errors import InconclusiveCheck
-from ..._execution.checking import counted
-from ..._judging import wording
-from ..._judging.findings import Findings, not_passed, wrong
-from ..._judging.hints import explaining_precision, looks_quantized
-from .comparison import Comparison
-from .places import Places, find_places
-from .terms import Terms
-
-_QUANTISED = (
-    "The error looks like that of quantisation. If f quantises, no tolerance tells that from a fault:"
-    " docs/quantization.md shows how to test it exactly."
-)
+from ..._core.findings import Finding
+from ..._core.keys import Kind
+from ..._core.messages import Message
+from ..._core.results import CheckResult
+from ..._judge.policy import Policy
+from ..._report.conclusion import conclude
+from ..._report.words.reference import Reference
+from .comparison import Compared
+from .pairing import Pairing
+from .places import locate, with_baselines
 
 
 @dataclass(frozen=True)
-class ReferenceResult:
+class ReferenceResult(CheckResult):
     """What a reference check covered, and how sharply.
 
         assert not check_reference(kernel, plain, (x,)).skipped
 
     Attributes:
         checked: Every output, gradient, written argument and buffer that was compared.
+        skipped: What was left out, each with its reason.
         resolution: The smallest relative error of a whole result that would have failed, where that is largest.
         used: The largest error, as a share of its budget.
-        skipped: What was left out, each with its reason.
     """
 
-    checked: tuple[str, ...]
     resolution: float
     used: float
-    skipped: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
-def conclude(comparison: Comparison, terms: Terms) -> ReferenceResult:
+def conclude_comparison(compared: Compared, pairing: Pairing, policy: Policy) -> ReferenceResult:
     __tracebackhide__ = True
-    findings = comparison.findings
-    places = find_places(comparison, terms) if wrong(findings) else Places([], False, None)
-    if (margin := terms.options.margin) is not None:
-        for found in findings.values():
-            if found.expected.data.size:
-                apply_rule(found.actual, found.expected, found.rule, terms.options, found.extra())
-        margin.failed, margin.place = bool(not_passed(findings)), places.record
-        scope.current.record(terms.check, margin)
-    if not_passed(findings):
-        raise (AssertionError if wrong(findings) else InconclusiveCheck)(_report(comparison, terms, places))
-    return ReferenceResult(
-        (*map(str, findings), *comparison.reference.exact),
-        max((found.resolution for found in findings.values()), default=0.0),
-        max((found.used for found in findings.values()), default=0.0),
-        counted(comparison.skipped),
-    )
+    report = compared.report
+    if report.wrong:
+        report.location = locate(compared, pairing, policy)
+        report.notes[:0] = _ranks_at_fault(report.wrong)
+    if report.not_passed:
+        report.findings = with_baselines(report.findings)
+
+    result = conclude(policy, report)
+    measurements = [finding.measurement for finding in report.findings if finding.measurement]
+    resolution = max((measurement.resolution for measurement in measurements), default=0.0)
+    used = max((measurement.used for measurement in measurements), default=0.0)
+    return ReferenceResult(result.checked, result.skipped, resolution, used)
 
 
-def _report(comparison: Comparison, terms: Terms, places: Places) -> str:
-    findings, baseline = comparison.findings, comparison.baseline()
-    notes = wording.precision_hint(
-        explaining_precision(comparison.ours, findings, comparison.expected, comparison.standard)
-    )
-    notes += [_QUANTISED] * looks_quantized(findings)
-    notes += [
-        *_ranks_at_fault(findings),
-        *comparison.notes,
-        *(f"Left out: {what}, as {why}." for what, why in comparison.skipped.items()),
-    ]
-    if places.names_a_layer:  # nearly every row of the table would be wrong, and say nothing
-        names = list(map(str, wrong(findings)))
-        table, details = [f"wrong in the whole model: {', '.join(names[:3])}{', ...' if len(names) > 3 else ''}"], []
-    else:
-        table, details = wording.rows(findings, baseline), wording.worst_in_detail(findings, baseline)
-    lines = (f"  {line}".rstrip() for line in (*places.lines, *table, *notes))
-    return "\n".join([f"{terms.title}: {wording.headline(findings)}", *lines, *details])
-
-
-def _ranks_at_fault(findings: Findings) -> Iterator[str]:
+def _ranks_at_fault(wrong: Sequence[Finding]) -> Iterator[Message]:
     """For each output that `on_ranks` has concatenated, if only some of the ranks' parts are wrong."""
-    for key, found in wrong(findings).items():
-        axis, sizes = scope.current.shards.get(str(key), (0, []))
-        if sizes and found.actual.shape[axis : axis + 1] == (sum(sizes),):
-            indices = np.unravel_index(found.wrong_elements(), found.actual.shape)[axis]
+    for finding in wrong:
+        key, measurement = finding.key, finding.measurement
+        if key is None or measurement is None or key.kind is not Kind.OUTPUT or key.name not in scope.current.shards:
+            continue
+        axis, sizes = scope.current.shards[key.name]
+        shape = measurement.actual.shape
+        if shape[axis : axis + 1] == (sum(sizes),):
+            indices = np.unravel_index(measurement.wrong_elements(), shape)[axis]
             ranks = np.unique(np.searchsorted(np.cumsum(sizes), indices, side="right"))
             if len(ranks) < len(sizes):
-                yield f"{key} is wrong only in the part from rank {' and '.join(map(str, ranks))}."
+                yield Reference.WRONG_RANKS(key=key, ranks=ranks)
 
 
-def merged(results: list[ReferenceResult]) -> ReferenceResult:
-    return ReferenceResult(
-        tuple(dict.fromkeys(name for result in results for name in result.checked)),
-        max(result.resolution for result in results),
-        max(result.used for result in results),
-        {what: why for result in results for what, why in result.skipped.items()},
-    )
+def merged(results: Sequence[ReferenceResult]) -> ReferenceResult:
+    checked: dict[str, None] = {}
+    skipped: dict[str, str] = {}
+    for result in results:
+        checked |= dict.fromkeys(result.checked)
+        skipped |= result.skipped
+    resolution = max(result.resolution for result in results)
+    return ReferenceResult(tuple(checked), skipped, resolution, max(result.used for result in results))

@@ -3,151 +3,228 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
+from typing import Any
 
 from ... import _backends
+from ..._backends.protocols import Flat
 from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
-from ..._execution.cotangents import cotangents_of
-from ..._execution.keys import Kind, keyed
-from ..._execution.leaves import Leaf, coarsest
-from ..._execution.plan import Plan, is_random, wider_precisions
-from ..._execution.program import Program
-from ..._execution.runs import Call, Derivatives, call, differentiate
-from ..._execution.sampling import Run
+from ..._core.findings import Report
+from ..._core.keys import Key, Kind
+from ..._core.messages import Message
+from ..._judge.policy import Policy
+from ..._report.words.common import NoGradients
+from ..._report.words.reference import Reference
+from ..._report.words.skips import Part, Why
+from ..._run.cotangents import cotangents_of
+from ..._run.derivatives import why_not_differentiable
+from ..._run.elements import zeros_like
+from ..._run.leaves import Leaf, coarsest
+from ..._run.plan import is_random, wider_precisions
+from ..._run.program import Program
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run, keyed
+from ..common.backward import go_on_without_gradients
 from .conversion import Converted
-from .pairing import check_leaves, check_structure, output_names, quantized_parameters, renamed, with_partners
-from .terms import Terms
-
-_OTHER_DRAWS = "its random draws depend on the dtype"
+from .pairing import (
+    Pairing,
+    like_partners,
+    output_names,
+    quantized_parameters,
+    renamed,
+    require_partners,
+    require_same_shapes,
+    require_same_structure,
+)
 
 
 @dataclass(frozen=True)
-class Reference:
-    run: Run  # in the widest precision that works
-    true_call: Call
-    true_backward: Derivatives | None
-    base_call: Call | None  # in the arguments' own dtypes, if it takes those
-    exact: list[str]  # the outputs that are no dense arrays, and have been found equal
-    notes: list[str]
-    skipped: dict[str, str]
+class Truth:
+    """What the reference gives, with its outputs named as f's are."""
+
+    wide: Results  # in the widest precision that works, with derivatives if it has any
+    narrow: Results | None  # its plain call in the arguments' own dtypes, if it takes those
+    report: Report  # what has been checked, noted and left out on the way
 
 
-def run_reference(plan: Plan, program: Program, terms: Terms) -> Reference:
+def find_truth(f: Results, reference: Program, mode: Mode, pairing: Pairing, policy: Policy) -> Truth:
+    """`f` is the caller's own call of the function under test, and `mode` says how to differentiate."""
     __tracebackhide__ = True
-    ours, lacking = plan.program, ""
-    if not ours.checked:
-        lacking = "args hold nothing to differentiate"
-    elif not (ours.autodiff.differentiates and program.autodiff.differentiates):
-        lacking = "only torch and JAX differentiate"
-    gradients = terms.grads is not False and not lacking
-    program = Converted.of(program, ours, terms.parameters) if terms.parameters else program
-    program, notes = with_partners(ours, renamed(program, terms.layers or {}), gradients=gradients)
-    found, why_none = _widest(plan, program, terms, gradients=gradients)
-    if (lacking := lacking or why_none) and terms.grads:
-        raise ValueError(f"grads=True, but {lacking}")
-    is_left_out = lacking and terms.grads is None and ours.checked and ours.autodiff.differentiates
-    skipped = found.skipped | ({"gradients": f"{lacking}; pass grads=False if that is meant"} if is_left_out else {})
-    if terms.grads is not False and (names := quantized_parameters(ours)):
-        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-        skipped["some parameters"] = f"quantised weights have no gradient ({listed}); pass grads=False if none matters"
-    return replace(found, notes=notes, skipped=skipped)
+    program = f.run.program
+    why_no_gradients = why_not_differentiable(program)
+    if not why_no_gradients and not reference.autodiff.differentiates:
+        why_no_gradients = NoGradients.NO_AUTODIFF()
+    wants_gradients = policy.grads is not False and not why_no_gradients
+
+    if pairing.parameters:
+        reference = Converted.of(reference, program, pairing.parameters)
+    reference = renamed(reference, pairing.layers)
+    if wants_gradients:
+        require_partners(program, reference)
+    reference, differing = like_partners(program, reference)
+
+    search = _Search(f, reference, policy)
+    truth = search.with_derivatives(mode) if wants_gradients else search.without_derivatives()
+    if isinstance(truth, Message):
+        why_no_gradients, truth = truth, search.without_derivatives()
+
+    # Nobody expects gradients of a function of integers or of NumPy arrays, so that is no skip.
+    if why_no_gradients and (policy.grads or not why_not_differentiable(program)):
+        go_on_without_gradients(why_no_gradients, policy, truth.report)
+    if policy.grads is not False and (names := quantized_parameters(program)):
+        truth.report.skip(Part.QUANTISED_PARAMETERS(), Why.QUANTISED(names=names))
+    if differing:
+        truth.report.notes.append(Reference.OTHER_WEIGHTS(names=differing))
+    return truth
 
 
-def _widest(plan: Plan, program: Program, terms: Terms, *, gradients: bool) -> tuple[Reference, str]:
-    """The first precision that works with gradients or, failing that, without. And why it has none, if so."""
-    __tracebackhide__ = True
-    own = attempt(call, program)  # it may lack the arguments' dtype, as an FFT lacks bfloat16
-    declined: dict[DType | None, Unsupported | str] = {}
-    why_none = ""
-    for precision in [*([] if terms.autocast else wider_precisions(program)), None]:
-        # The differentiated run gives the floating outputs too, so a call is needed only for anything else.
-        is_enough = gradients and isinstance(own, Call) and not (own.written or own.integers or is_random(program, own))
-        called = own if is_enough or precision is None else attempt(call, program, precision)
-        if isinstance(called, Unsupported) or _draws_differ(program, own, called.outputs):
-            declined[precision] = called if isinstance(called, Unsupported) else _OTHER_DRAWS
-            continue
-        found = _paired(plan, Run(program, precision), called, own, declined.get(FLOAT64), terms)
-        del called  # its graph takes much memory
-        if not gradients:
-            return found, ""
-        cotangents = _vectors(plan, found, terms)
-        run = attempt(differentiate, found.run.program, terms.mode, cotangents, precision)
-        if isinstance(run, Unsupported):
-            if program.autodiff.needs_forward_mode(run.error):
-                raise run.error
-            declined[precision] = run
-            # A function that needs NumPy arrays cannot take the tracers that stand for them.
-            if program.autodiff.lacks_mode(run.error) or any(x.backend is not program.arrays for x in program.inputs):
-                why_none = f"the reference is not differentiable ({run})"
-        elif precision and _draws_differ(program, own, run.outputs):
-            declined[precision] = _OTHER_DRAWS
-        elif not run.differentiable:
-            why_none = "no output of the reference has a gradient"
+class _Search:
+    """Tries the reference in one precision after another, the widest first."""
+
+    def __init__(self, f: Results, reference: Program, policy: Policy) -> None:
+        __tracebackhide__ = True
+        self._f, self._reference, self._policy = f, reference, policy
+        self._dtypes = [None] if policy.autocast else [*wider_precisions(reference), None]
+        # It may lack the arguments' dtype, as an FFT lacks bfloat16.
+        self._narrow = attempt(execute, Run(reference, mode=Mode.AS_GIVEN))
+        self._declined: dict[DType | None, Unsupported | Message] = {}
+
+    def without_derivatives(self) -> Truth:
+        __tracebackhide__ = True
+        self._declined.clear()
+        for dtype in self._dtypes:
+            if (called := self._call(dtype)) is not None:
+                return self._paired(dtype, called)
+        raise self._last_error()
+
+    def with_derivatives(self, mode: Mode) -> Truth | Message:
+        """Or why the reference has none."""
+        __tracebackhide__ = True
+        reference, why_none = self._reference, None
+        for dtype in self._dtypes:
+            if (called := self._call(dtype, only_for_what_is_not_floating=True)) is None:
+                continue
+            truth = self._paired(dtype, called)
+            del called  # its graph takes much memory
+
+            results = attempt(execute, replace(truth.wide.run, mode=mode, vectors=self._vectors(truth.wide, mode)))
+            if isinstance(results, Unsupported):
+                if reference.autodiff.needs_forward_mode(results.error):
+                    raise results.error
+                self._declined[dtype] = results
+                # A function that needs NumPy arrays cannot take the tracers that stand for them.
+                takes_numpy = any(leaf.backend is not reference.arrays for leaf in reference.inputs)
+                if takes_numpy or reference.autodiff.lacks_mode(results.error):
+                    why_none = NoGradients.NOT_DIFFERENTIABLE(who="the reference", error=results)
+            elif dtype and self._draws_differ(results):
+                self._declined[dtype] = Why.DRAWS_FOLLOW_DTYPE()
+            elif not results.differentiable:
+                why_none = NoGradients.DETACHED(who="the reference")
+            else:
+                results = replace(results, run=_without_unused_cotangents(results))
+                return replace(truth, wide=results.holding({**truth.wide, **results}))
+        if why_none:
+            return why_none
+        raise self._last_error()
+
+    def _call(self, dtype: DType | None, *, only_for_what_is_not_floating: bool = False) -> Results | None:
+        """A plain call in `dtype`, unless the reference declines that."""
+        __tracebackhide__ = True
+        if dtype is None or (only_for_what_is_not_floating and self._gives_only_floats()):
+            called = self._narrow
         else:
-            for name in cotangents.keys() & run.outputs.keys() - run.differentiable:
-                cotangents[name] = replace(cotangents[name], values=np.zeros_like(cotangents[name].values))
-            wide = found.run.with_vectors(terms.mode, cotangents)
-            return replace(
-                found, run=wide, true_call=replace(found.true_call, outputs=run.outputs), true_backward=run
-            ), ""
-    if why_none:
-        return _widest(plan, program, terms, gradients=False)[0], why_none
-    raise next(why.error for why in reversed(declined.values()) if isinstance(why, Unsupported))
+            called = attempt(execute, Run(self._reference, dtype))
 
+        if isinstance(called, Unsupported):
+            self._declined[dtype] = called
+        elif self._draws_differ(called):
+            self._declined[dtype] = Why.DRAWS_FOLLOW_DTYPE()
+        else:
+            return called
+        return None
 
-def _vectors(plan: Plan, reference: Reference, terms: Terms) -> dict[str, Leaf]:
-    """Like the reference's outputs, or in forward mode its inputs, and in f's dtypes, so that both get the same."""
-    ours, theirs = plan.first.outputs, reference.true_call.outputs
-    if terms.mode == "fwd":
-        ours = theirs = {x.name: x for x in reference.run.program.inputs if x.checked}
-    drawn = cotangents_of(ours, terms.seed)
-    return {
-        name: replace(theirs[name], values=u.values, dtype=u.dtype, layout=None, role=u.role)
-        for name, u in drawn.items()
-    }
+    def _gives_only_floats(self) -> bool:
+        """Whether a differentiated run shows everything that the reference does."""
+        narrow = self._narrow
+        if isinstance(narrow, Unsupported):
+            return False
+        return len(narrow) == len(narrow.floating_outputs) and not is_random(self._reference, narrow)
 
+    def _paired(self, dtype: DType | None, called: Results) -> Truth:
+        __tracebackhide__ = True
+        narrow, report = self._narrow, Report()
+        their_tree = called.tree if isinstance(narrow, Unsupported) else narrow.tree
+        report.checked += require_same_structure(self._f.tree, their_tree, self._policy)
 
-def _paired(
-    plan: Plan, run: Run, called: Call, own: Call | Unsupported, no_float64: Unsupported | str | None, terms: Terms
-) -> Reference:
-    """With its outputs named as f's are."""
-    __tracebackhide__ = True
-    exact = check_structure(terms, plan.first.tree, (own if isinstance(own, Call) else called).tree)
-    names, skipped = output_names(plan.first, called), {}
-    if no_float64:
-        instead = run.precision or "the given dtypes"
-        skipped["the float64 reference"] = (
-            f"it does not run in float64 ({no_float64}), so its run in {instead} stands in; remove its casts"
-        )
-    if isinstance(own, Unsupported):
-        skipped["the reference in the given dtypes"] = f"it does not support them ({own}); upcast inside the reference"
+        if why := self._declined.get(FLOAT64):
+            report.skip(Part.FLOAT64_REFERENCE(), Why.NO_FLOAT64(why=why, instead=dtype or Why.GIVEN_DTYPES()))
+        if isinstance(narrow, Unsupported):
+            report.skip(Part.REFERENCE_IN_GIVEN_DTYPES(), Why.NEEDS_UPCAST(error=narrow))
 
-    def named(found: Call) -> Call:
-        outputs, integers = ({names.get(n, n): y for n, y in part.items()} for part in (found.outputs, found.integers))
-        return replace(found, tree=None, outputs=outputs, integers=integers)
+        program = replace(self._reference, output_names=output_names(self._f, called))
+        wide = _with_our_names(called, Run(program, dtype))
+        require_same_shapes(self._f, keyed(Kind.OUTPUT, wide.floating_outputs))
+        if isinstance(narrow, Unsupported):
+            return Truth(wide, None, report)
+        return Truth(wide, _with_our_names(narrow, Run(program)), report)
 
-    base_call = named(own) if isinstance(own, Call) else None
-    check_leaves(terms.title, *(keyed(Kind.OUTPUT, x.outputs) for x in (plan.first, named(called))), dtypes=False)
-    run = replace(run, program=replace(run.program, output_names=names))
-    return Reference(run, named(called), None, base_call, exact, [], skipped)
+    def _vectors(self, called: Results, mode: Mode) -> dict[str, Leaf]:
+        """Cotangents or tangents on the reference's device, in f's dtypes, so that both sides get the same values."""
+        ours, theirs = self._f.floating_outputs, called.outputs
+        if mode is Mode.FORWARD:
+            ours = theirs = {leaf.name: leaf for leaf in self._reference.inputs if leaf.checked}
+        vectors = {}
+        for name, drawn in cotangents_of(ours, self._policy.seed).items():
+            vectors[name] = replace(theirs[name], data=drawn.data, dtype=drawn.dtype, layout=None, role=drawn.role)
+        return vectors
 
+    def _draws_differ(self, wide: Results) -> bool:
+        """Another dropout mask changes some elements by their own size. Rounding leaves half of their digits."""
+        reference, narrow = self._reference, self._narrow
+        if isinstance(narrow, Unsupported) or narrow is wide:
+            return False
+        is_known_to_draw = is_random(reference, narrow)
+        if not is_known_to_draw and reference.framework != "jax":
+            return False
 
-def _draws_differ(program: Program, own: Call | Unsupported, wide: Mapping[str, Leaf]) -> bool:
-    """Another dropout mask changes some elements by their own size. Rounding leaves at least half of their digits."""
-    if isinstance(own, Unsupported) or own.outputs is wide:
+        share = math.sqrt(coarsest([*reference.inputs, *narrow.outputs.values()]).eps)
+        for coarse, fine in zip(narrow.floating_outputs.values(), wide.floating_outputs.values(), strict=False):
+            distance = finite_size(widen(coarse.values) - widen(fine.values)).max(initial=0)
+            if distance > share * largest_finite(fine.values):
+                return is_known_to_draw or _draws_from_a_key_of_its_own(narrow)
         return False
-    if not (is_known := is_random(program, own)) and program.framework != "jax":
-        return False
-    share = math.sqrt(coarsest([*program.inputs, *own.outputs.values()]).eps)
-    if not any(
-        finite_size(widen(x.values) - widen(y.values)).max(initial=0) > share * largest_finite(y.values)
-        for x, y in zip(own.outputs.values(), wide.values(), strict=False)
-    ):
-        return False
-    with program.running():
-        arrays = program.build(program.values, None)
-        return is_known or _backends.state("jax").draws(lambda given: list(program.outputs(given).values()), arrays)
+
+    def _last_error(self) -> Exception:
+        return next(why.error for why in reversed(self._declined.values()) if isinstance(why, Unsupported))
+
+
+def _with_our_names(called: Results, run: Run) -> Results:
+    names, leaves = run.program.output_names, {}
+    for key, leaf in called.items():
+        if key.kind is Kind.OUTPUT:
+            key = Key(Kind.OUTPUT, names.get(key.name, key.name))
+        leaves[key] = leaf
+    return replace(called.holding(leaves), run=run)
+
+
+def _without_unused_cotangents(results: Results) -> Run:
+    """An output for which the reference has no gradient gets a cotangent of zero, so that f's does not count."""
+    run = results.run
+    detached = run.cotangents.keys() - results.differentiable
+    return replace(run, vectors={**run.vectors, **{name: zeros_like(run.vectors[name]) for name in detached}})
+
+
+def _draws_from_a_key_of_its_own(called: Results) -> bool:
+    """Only a trace shows that of a JAX function."""
+    draws = False
+
+    def tracing(function: Flat, arrays: Sequence[Any]) -> list[Any]:
+        nonlocal draws
+        draws = _backends.state("jax").draws(function, arrays)
+        return function(arrays)
+
+    keys = keyed(Kind.OUTPUT, called.floating_outputs)
+    execute(Run(called.run.program, mode=Mode.TRACKED), keys, interpreter=tracing)
+    return draws

@@ -11,8 +11,9 @@ from array_api_compat import array_namespace
 
 from ..._core.dtypes import Array
 from ..._core.exceptions import Unsupported, attempt, call_user
-from ..._execution.program import Bound
-from ..._execution.runs import call
+from ..._run.program import Bound
+from ..._run.runner import execute
+from ..._run.runs import Mode, Results, Run
 from .batch import Arrays, Batch
 
 STATE = "the state"  # the key among the keyword arguments under which a step's first state is kept
@@ -88,6 +89,11 @@ def chunked(sizes: Sequence[int], batch: Batch, bound: Bound) -> Arrays:
     return {name: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) for name, y in joined.items()}
 
 
+def call(batch: Batch) -> Results:
+    __tracebackhide__ = True
+    return execute(Run(batch, mode=Mode.AS_GIVEN))
+
+
 def takes(batch: Batch) -> bool:
     """Whether f works on this number of rows. An argument that is no sequence may fix it."""
     try:
@@ -111,15 +117,15 @@ def _part(x: Any, axis: int, positions: Array, row: int | None) -> Any:
 
 def _real_entries(batch: Batch, outputs: Arrays, real: Array, sequences: int | None = None) -> Arrays:
     """`real` marks the rows and positions of the call that gave `outputs`, which held so many `sequences`."""
-    (rows, positions), count, found = np.nonzero(real), sequences or len(real), {}
+    (rows, positions), count, entries = np.nonzero(real), sequences or len(real), {}
     for name, axis in batch.out_axes.items():
         shape = tuple(outputs[name].shape) if name in outputs else None
         if shape is not None and axis is None and count in shape[:2] + (1,) * (count == 1):
-            found[name] = outputs[name].reshape(count, -1)
+            entries[name] = outputs[name].reshape(count, -1)
         elif shape and axis == 0 and shape[0] == real.size:
-            found[name] = outputs[name][positions]
+            entries[name] = outputs[name][positions]
         elif shape and axis and len(shape) > axis and (shape[0], shape[axis]) == real.shape:
-            found[name] = outputs[name][(rows, *[slice(None)] * (axis - 1), positions)]
+            entries[name] = outputs[name][(rows, *[slice(None)] * (axis - 1), positions)]
         elif batch.tap is None:  # a layer that does not fit is only left out of the search
             wanted = f"one value for each of {count} sequences" if axis is None else f"those positions on axis {axis}"
             raise WrongShape(
@@ -127,13 +133,13 @@ def _real_entries(batch: Batch, outputs: Arrays, real: Array, sequences: int | N
                 f" {'missing' if shape is None else f'of shape {shape}'}, and should have {wanted}."
                 " Return only the results for the positions that were given, or select them with outputs="
             )
-    return found
+    return entries
 
 
 def _joined(parts: Sequence[Arrays], axis_of: Callable[[str], int | None]) -> Arrays:
     """Where there is no axis, the last part stands for all."""
-    found = {}
+    joined = {}
     for name in (name for name in parts[0] if all(name in part for part in parts)):
         arrays, axis = [part[name] for part in parts], axis_of(name)
-        found[name] = arrays[-1] if axis is None else array_namespace(*arrays).concat(arrays, axis=axis)
-    return found
+        joined[name] = arrays[-1] if axis is None else array_namespace(*arrays).concat(arrays, axis=axis)
+    return joined

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._backends import argument_trees, owner
-from ..._core.dtypes import Array, largest_finite, widen
+from ..._core.axes import Axes
+from ..._core.dtypes import Array, DType, largest_finite, widen
 from ..._core.trees import Path, render
-from ..._execution.leaves import Leaf
-from ..._execution.prepare import Request
-from ..._execution.program import Bound, Program, named_leaves
+from ..._run.leaves import Leaf, coarsest
+from ..._run.prepare import Request
+from ..._run.program import Bound, Program, argument_leaves
 
 Arrays = dict[str, Any]
 Cut = Callable[[Any, int], Any]  # from an argument and its axis of positions to the part that one call gets
@@ -32,6 +33,12 @@ class Batch(Program):
     out_axes: Mapping[str, int | None] = field(kw_only=True)  # None for a pooled output
     # Makes one call, and returns more than its outputs: the search for a layer adds those of each layer.
     tap: Callable[[Bound, Callable[[], Arrays]], Arrays] | None = field(kw_only=True, default=None)
+    state: frozenset[str] = field(kw_only=True, default=frozenset())  # the leaves that make up a step's cache
+
+    @property
+    def input_dtype(self) -> DType:
+        """The full pass does not read a cache, so a narrow one excuses no error."""
+        return coarsest(leaf for leaf in self.inputs if leaf.name not in self.state)
 
     @property
     def rows(self) -> int:
@@ -86,7 +93,7 @@ class Batch(Program):
 
     def with_values(self, values: Mapping[str, Array]) -> Batch:
         def new(leaf: Leaf) -> Leaf:
-            return replace(leaf, values=values[leaf.name], layout=None, original=None) if leaf.name in values else leaf
+            return replace(leaf, data=values[leaf.name], layout=None, original=None) if leaf.name in values else leaf
 
         return replace(self, inputs=tuple(map(new, self.inputs)), constants=tuple(map(new, self.constants)))
 
@@ -107,55 +114,51 @@ class Batch(Program):
 
     def other_values(self, seed: int, scale: float) -> dict[str, Array]:
         """For each sequence, valid values that differ at each element. Floats are up to `scale` times as large."""
-        rng, found = np.random.default_rng(seed), {}
+        rng, others = np.random.default_rng(seed), {}
         for leaf in self.sequences:
             values = leaf.values
             if leaf.dtype.inexact:
-                # A neighbour's value has the sign that its feature needs, and a probability stays one.
+                # A neighbour's value has the sign that its feature needs.
                 neighbours = widen(np.roll(values, 1, self.axes[leaf.name]))
                 largest = largest_finite(neighbours) or 1.0
-                factor = min(scale, (1.0 if largest <= 1 else leaf.dtype.largest) / largest)
-                found[leaf.name] = leaf.dtype.store(neighbours * factor * rng.uniform(0.5, 1, values.shape))
+                limit = 1.0 if largest <= 1 else leaf.dtype.largest  # a probability stays one
+                factor = min(scale, limit / largest)
+                others[leaf.name] = leaf.dtype.store(neighbours * factor * rng.uniform(0.5, 1, values.shape))
             elif (ids := np.unique(values)).size > 1:
                 steps = rng.integers(1, ids.size, values.shape)
-                found[leaf.name] = ids[(np.searchsorted(ids, values) + steps) % ids.size]
-        return found
+                others[leaf.name] = ids[(np.searchsorted(ids, values) + steps) % ids.size]
+        return others
 
 
-def sequence_axes(request: Request, axis: Any) -> tuple[dict[str, int], tuple[int, int]]:
-    """The axis of positions of each sequence by name, and the numbers of rows and positions."""
-    each = list(axis) if isinstance(axis, tuple | list) else None
-    if any(entry is not None and type(entry) is not int for entry in each or [axis]) or axis is None:
-        raise TypeError(f"axis must be an int, or an int or None for each argument, not {axis!r}")
-    if each is not None and len(each) != len(request.args):
-        raise ValueError(f"axis has {len(each)} entries, and args {len(request.args)}; give one for each argument")
-    shapes = {name: tuple(x.shape) for name, x in named_leaves(request.args, request.kwargs) if owner(x)}
-    axes = {}
-    for name, shape in shapes.items():
-        if not name.startswith("args["):
-            continue
-        own = axis if each is None else each[int(name[5 : name.index("]")])]
-        if own is not None and (shape or each is not None):
-            if not -len(shape) <= own < len(shape):
-                raise ValueError(
-                    f"axis={own} is no axis of {name}, whose shape is {shape}."
-                    " If it is no sequence, give an axis or None for each argument, as in axis=(1, None)"
-                )
-            axes[name] = own % len(shape)
+class Size(NamedTuple):
+    rows: int
+    length: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], axis: int) -> Size:
+        """With positions on axis 0, there is one row."""
+        return cls(shape[0] if axis else 1, shape[axis])
+
+
+def sequence_axes(request: Request, axis: Axes) -> tuple[dict[str, int], Size]:
+    """The axis of positions of each sequence by name, and the size that they share."""
+    axis.require_one_for_each(len(request.args))
+    axes, sizes = {}, {}
+    for argument, name, leaf in argument_leaves(request.args, {}):
+        if owner(leaf) and (own_axis := axis.axis_of(argument, name, tuple(leaf.shape))) is not None:
+            axes[name], sizes[name] = own_axis, Size.of(tuple(leaf.shape), own_axis)
     if not axes:
         raise ValueError("args hold no sequence; pass arrays with rows on axis 0 and positions on `axis`")
-    sizes = {name: _size(shapes[name], own) for name, own in axes.items()}
     if len(set(sizes.values())) > 1 or len(set(map(bool, axes.values()))) > 1:
-        found = "; ".join(f"{name} has {rows} rows of length {length}" for name, (rows, length) in sizes.items())
+        each = "; ".join(f"{name} has {rows} rows of length {length}" for name, (rows, length) in sizes.items())
         raise ValueError(
-            f"the sequences differ in length or in rows: {found}."
+            f"the sequences differ in length or in rows: {each}."
             " If one is no sequence, give an axis or None for each argument, as in axis=(1, None)"
         )
-    first, size = next(iter(axes.values())), next(iter(sizes.values()))
+
     # A keyword argument has no entry in `axis`, so it is a sequence if it has the shape of one.
-    keywords = (name for name in shapes if name.startswith("kwargs[") and len(shapes[name]) > first)
-    return axes | {name: first for name in keywords if _size(shapes[name], first) == size}, size
-
-
-def _size(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
-    return shape[0] if axis else 1, shape[axis]
+    first_axis, size = next(iter(axes.values())), next(iter(sizes.values()))
+    for _, name, leaf in argument_leaves((), request.kwargs):
+        if owner(leaf) and len(leaf.shape) > first_axis and Size.of(tuple(leaf.shape), first_axis) == size:
+            axes[name] = first_axis
+    return axes, size

@@ -9,24 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.arguments import checked_grads, checked_int
+from ..._core.arguments import checked_int
 from ..._core.dtypes import Array
+from ..._core.findings import Finding, Stop, inconclusive
+from ..._core.messages import Message
 from ..._core.results import CheckResult
-from ..._execution.checking import checking, titled
-from ..._execution.leaves import Selectors
-from ..._execution.prepare import Request
+from ..._report.conclusion import checking
+from ..._report.text import word
+from ..._report.words.sequences import Cause, Place, Untestable
+from ..._report.words.skips import Part, Why
+from ..._run.leaves import Selectors
+from ..._run.prepare import Request
 from .arrangements import takes, whole
 from .batch import Batch
-from .dependence import Leak, find_leak, first_probe
+from .dependence import Locator, find_leak, first_probe
+from .failures import stop_at_leak
 from .probes import Probe
-from .reports import leak_failure
-from .setup import Subject, read
+from .subject import Subject, read, sequence_policy
 
 # A leak from one position to the one before shows only if the sequence is cut just there. Each row of a call can have
 # its own cut, so short rows are repeated, until a call is as large as one on rows of this length.
-_FULL_LENGTH = 2048
-_MOST_ELEMENTS = 1 << 23  # of the outputs of a call on repeated rows
-_PROBES = 10  # each takes a forward and a backward pass
+FULL_LENGTH = 2048
+# Rows are not repeated past this many elements in the outputs of a call.
+MAX_ELEMENTS = 1 << 23
+# Each probe takes a forward and a backward pass.
+MAX_PROBES = 10
 
 
 def check_causal(
@@ -40,6 +47,7 @@ def check_causal(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
+    precision: Any = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -57,6 +65,7 @@ def check_causal(
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
+        precision: The dtype that `f` may round to inside, or "tf32".
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -64,32 +73,33 @@ def check_causal(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    grads, seed, title = checked_grads(grads, wrt), checked_int("seed", seed, 0), titled("check_causal", err_msg)
+    policy = sequence_policy("check_causal", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
     window = None if window is None else checked_int("window", window, 1)
     request = Request.of(f, args, kwargs, wrt, outputs)
-    with checking(title):
-        subject = read(title, request, axis, out_axis, grads, seed)
+    with checking(policy) as report:
+        subject = read(request, axis, out_axis, policy, report)
         batch = subject.batch = _without_pooled(subject)
         if window is not None and window >= batch.length:
-            raise subject.inconclusive(f"a window of {window} hides nothing in {batch.length} positions; use more")
+            raise Stop(inconclusive(Untestable.LONG_WINDOW(window=window, length=batch.length)))
+
         probe = first_probe(subject, replace(batch, arrange=whole))
-        leak = _leak(subject, probe, window, _repeats(subject, probe.batch))
-        # A statistic over the batch lets rows see each other, so that only a cut which all rows share can judge.
-        if leak and leak.probe.batch.rows > 1:
-            row = np.argwhere(leak.first_seer())[0, 0]
-            shared = probe.at(leak.probe.changed[row], leak.probe.observed[row])
-            leak = find_leak(subject, [shared]) or _leak(subject, probe, window, None)
-        if leak:
-            raise leak_failure(subject, leak, *_described(leak, window))
-        return subject.result()
+        leak = _leak_across_cuts(subject, probe, window, _repeats(subject, probe.batch))
+        if leak is not None:
+            leak = _with_a_shared_cut(subject, probe, window, *leak)
+        if leak is not None:
+            finding, locator = leak
+            place, cause = _described(locator, window)
+            stop_at_leak(subject, finding, locator, place, [cause])
+        return subject.conclude()
 
 
 def _without_pooled(subject: Subject) -> Batch:
     out_axes = {name: axis for name, axis in subject.batch.out_axes.items() if axis is not None}
+    if not out_axes:
+        title = word(subject.policy.title)
+        raise ValueError(f"{title}: no output has positions, so none can see a later one; pass out_axis=")
     if pooled := [name for name in subject.batch.out_axes if name not in out_axes]:
-        if not out_axes:
-            raise ValueError(f"{subject.title}: no output has positions, so none can see a later one; pass out_axis=")
-        subject.skipped["pooled outputs"] = f"{', '.join(pooled[:3])}: no positions; select with outputs="
+        subject.report.skip(Part.POOLED_OUTPUTS(), Why.NO_POSITIONS(names=pooled))
     return replace(subject.batch, out_axes=out_axes)
 
 
@@ -97,30 +107,49 @@ def _repeats(subject: Subject, batch: Batch) -> int | None:
     """How often the rows may be repeated in one call. None if all rows must share a cut."""
     if not batch.has_rows:
         return None
-    wanted = min(_FULL_LENGTH // batch.length, _MOST_ELEMENTS // subject.size, math.ceil(batch.length / batch.rows))
-    if wanted <= 1:
-        return 1
-    return wanted if takes(batch.with_rows(np.tile(np.arange(batch.rows), 2))) else 1
+    wanted = min(FULL_LENGTH // batch.length, MAX_ELEMENTS // subject.size, math.ceil(batch.length / batch.rows))
+    if wanted > 1 and takes(batch.with_rows(np.tile(np.arange(batch.rows), 2))):
+        return wanted
+    return 1
 
 
-def _leak(subject: Subject, probe: Probe, window: int | None, repeats: int | None) -> Leak | None:
+def _with_a_shared_cut(
+    subject: Subject, probe: Probe, window: int | None, finding: Finding, locator: Locator
+) -> tuple[Finding, Locator] | None:
+    """A statistic over the batch lets rows see each other, so only a cut that all rows share can confirm a leak."""
     __tracebackhide__ = True
-    probe = probe.with_rows(np.tile(np.arange(probe.batch.rows), repeats)) if repeats else probe
-    (rows, length), rng = probe.batch.real.shape, np.random.default_rng(subject.seed)
-    positions, each, for_window = np.arange(length), rows if repeats else 1, _PROBES // 3 if window else 0
+    if locator.probe.batch.rows == 1:
+        return finding, locator
+    row = np.argwhere(locator.first_affected_position())[0, 0]
+    shared = probe.at(locator.probe.changed[row], locator.probe.observed[row])
+    return find_leak(subject, [shared]) or _leak_across_cuts(subject, probe, window, None)
+
+
+def _leak_across_cuts(
+    subject: Subject, probe: Probe, window: int | None, repeats: int | None
+) -> tuple[Finding, Locator] | None:
+    __tracebackhide__ = True
+    cuts_per_probe = 1
+    if repeats:
+        probe = probe.with_rows(np.tile(np.arange(probe.batch.rows), repeats))
+        cuts_per_probe = probe.batch.rows
+    rows, length = probe.batch.real.shape
+    positions, rng = np.arange(length), np.random.default_rng(subject.policy.seed)
 
     def by_probe(cuts: Sequence[int]) -> list[Array]:
-        return [np.resize(cuts[start : start + each], rows)[:, None] for start in range(0, len(cuts), each)]
+        """For each probe, a column with the cut of each row."""
+        starts = range(0, len(cuts), cuts_per_probe)
+        return [np.resize(cuts[start : start + cuts_per_probe], rows)[:, None] for start in starts]
 
-    cuts = _cuts(length - 1, (_PROBES - for_window) * each, rng)
+    window_probes = MAX_PROBES // 3 if window else 0
+    cuts = _cuts(length - 1, (MAX_PROBES - window_probes) * cuts_per_probe, rng)
     probes = [probe.at(positions >= cut, positions < cut) for cut in by_probe(cuts)]
     if window:
-        starts = by_probe(_cuts(length - window, for_window * each, rng))
-        for index, cut in enumerate(starts):  # in turn with the others, of which gradients may try only the first
+        # These take turns with the others, of which gradients may try only the first few.
+        for index, cut in enumerate(by_probe(_cuts(length - window, window_probes * cuts_per_probe, rng))):
             probes.insert(2 * index + 1, probe.at(positions < cut, positions >= cut + window - 1))
     if len(cuts) < length - 1:
-        why = f"{len(cuts)} of {length - 1} were tried, block boundaries first; use more rows or shorter ones"
-        subject.skipped["some cuts between past and future"] = why
+        subject.report.skip(Part.SOME_CUTS(), Why.TOO_MANY_CUTS(tried=len(cuts), total=length - 1))
     return find_leak(subject, probes, has_separate_rows=probe.batch.has_rows)
 
 
@@ -133,25 +162,31 @@ def _cuts(last: int, count: int, rng: np.random.Generator) -> list[int]:
     return list(dict.fromkeys([*chosen, *rng.permutation(every).tolist()]))[:count]
 
 
-def _described(leak: Leak, window: int | None) -> tuple[str, list[str]]:
-    positions, observed = np.arange(leak.probe.batch.length), leak.first_seer()
-    if window and leak.probe.changed[observed.any(axis=1)][0, 0]:
-        seer = int(np.argwhere(observed)[0, 1])
-        seen = int(np.argwhere(leak.nearest_seen(positions <= seer - window, observed))[0, 1])
-        is_far = leak.shows(positions < seen, observed)
-        cause = "Is the window applied at all?" if is_far else "Is the window off by one?"
-        place = f"position {seer} depends on position {seen}, which is {seer - seen} earlier, with a window of {window}"
-        return place, [cause]
-    if leak.shows(positions > 0, first := observed.any(axis=1, keepdims=True) & (positions == 0)):
-        observed = first
-    row, seer = np.argwhere(observed)[0]
-    other_row, seen = np.argwhere(leak.nearest_seen(positions > seer, observed))[0]
-    place = f"position {seer} depends on position {seen}" + " of another row" * bool(row != other_row)
-    if leak.shows(positions > max(seen, (seer + positions.size) // 2), observed):
-        return place, [
-            "It sees far ahead. Is the mask missing, or applied after the softmax?"
-            " Is a statistic or a scale taken over time?"
-        ]
-    if seer > 0 and not leak.shows(positions >= seer, positions < seer):
-        return place, ["Earlier positions see no later one. Is the mask wrong at the boundary of a block?"]
-    return place, ["It sees only a little ahead. Is a mask off by one, or a convolution padded on both sides?"]
+def _described(locator: Locator, window: int | None) -> tuple[Message, Message]:
+    """The two positions of a leak, and its likely cause."""
+    positions, observed = np.arange(locator.probe.batch.length), locator.first_affected_position()
+    in_affected_row = observed.any(axis=1, keepdims=True)
+    if window and (locator.probe.changed & in_affected_row)[:, 0].any():  # the past was changed
+        return _described_for_window(locator, observed, window)
+
+    if locator.shows(positions > 0, in_affected_row & (positions == 0)):
+        observed = in_affected_row & (positions == 0)
+    row, position = np.argwhere(observed)[0]
+    seen_row, seen = np.argwhere(locator.nearest_seen_position(positions > position, observed))[0]
+    wording = Place.SEES_FUTURE if row == seen_row else Place.SEES_OTHER_ROW
+    place = wording(position=position, seen=seen)
+
+    if locator.shows(positions > max(seen, (position + positions.size) // 2), observed):
+        return place, Cause.SEES_FAR()
+    if position > 0 and not locator.shows(positions >= position, positions < position):
+        return place, Cause.BLOCK_BOUNDARY()
+    return place, Cause.SEES_NEAR()
+
+
+def _described_for_window(locator: Locator, observed: Array, window: int) -> tuple[Message, Message]:
+    positions, position = np.arange(locator.probe.batch.length), int(np.argwhere(observed)[0, 1])
+    seen = int(np.argwhere(locator.nearest_seen_position(positions <= position - window, observed))[0, 1])
+    place = Place.SEES_PAST_WINDOW(position=position, seen=seen, distance=position - seen, window=window)
+    if locator.shows(positions < seen, observed):
+        return place, Cause.NO_WINDOW()
+    return place, Cause.WINDOW_OFF_BY_ONE()

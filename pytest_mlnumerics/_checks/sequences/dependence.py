@@ -7,30 +7,39 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..._core.dtypes import Array
+from ..._core.dtypes import FLOAT32, Array
 from ..._core.exceptions import Unsupported, attempt
-from ..._execution.cotangents import cotangents_of
-from ..._execution.keys import Key, Kind
-from ..._execution.leaves import differing_bits
-from ..._judging.findings import Verdict
-from ..._judging.wording import DOUBTS
+from ..._core.findings import Finding, Stop, inconclusive
+from ..._core.keys import Key, Kind
+from ..._judge.compare import compare
+from ..._report.words.common import Frame
+from ..._report.words.sequences import Untestable
+from ..._run.cotangents import cotangents_of
+from ..._run.elements import difference, non_finite_positions
+from ..._run.leaves import Leaf
+from ..._run.runner import execute
+from ..._run.runs import Run
 from .arrangements import takes
 from .batch import Batch
-from .pairs import PartialRun
 from .probes import InGradients, InOutputs, InParameters, Probe
-from .setup import Subject
+from .subject import Subject
 
-_LARGER = 8.0  # times the values that a changed position had, so that one leaked key among many stands out
-_PARAMETER_PROBES = 3  # each takes two forward and two backward passes
-_FAINT = 1e-3  # of the difference that was judged. A smaller one is not followed when the place is narrowed down
+# A changed position gets values up to this many times as large, so that one leaked key among many stands out.
+LARGER_FACTOR = 8.0
+# The parameters' gradients are tried on only this many probes, since each takes two forward and two backward passes.
+PARAMETER_PROBES = 3
+# While a leak is narrowed down, a difference under this share of the one that was judged is not followed.
+FAINT_SHARE = 1e-3
+# A change of more than this share of the largest value is more than float32's rounding could cause.
+COARSE_CHANGE = FLOAT32.eps**0.5
 
 Measure = InOutputs | InGradients
 
 
 @dataclass(frozen=True)
-class Leak:
-    key: Key
-    detail: str
+class Locator:
+    """Narrows a probe that shows a leak down to two positions."""
+
     probe: Probe
     measure: Measure
     floor: float  # a size under this may be rounding
@@ -41,17 +50,18 @@ class Leak:
     def shows(self, changed: Array, observed: Array) -> bool:
         return self.size(changed, observed) > self.floor
 
-    def first_seer(self) -> Array:
+    def first_affected_position(self) -> Array:
         """A mask of the earliest observed position that sees too much."""
         changed, observed = self.probe.changed, self.probe.observed
         return self._bisected(observed, np.nonzero(observed)[1], lambda part: self.size(changed, part))
 
-    def nearest_seen(self, changed: Array, seer: Array) -> Array:
-        """A mask of the nearest among the `changed` positions that `seer` sees."""
-        changed = np.broadcast_to(changed, seer.shape)
-        (row, position), (rows, positions) = np.argwhere(seer)[0], np.nonzero(changed)
-        distances = np.abs((rows - row) * 2 * seer.shape[1] + positions - position)
-        return self._bisected(changed, distances, lambda part: self.size(part, seer))
+    def nearest_seen_position(self, changed: Array, affected: Array) -> Array:
+        """A mask of the nearest among the `changed` positions that the `affected` one sees."""
+        changed = np.broadcast_to(changed, affected.shape)
+        row, position = np.argwhere(affected)[0]
+        rows, positions = np.nonzero(changed)
+        distances = np.abs((rows - row) * 2 * affected.shape[1] + positions - position)
+        return self._bisected(changed, distances, lambda part: self.size(part, affected))
 
     def _bisected(self, mask: Array, ranks: Array, size: Callable[[Array], float]) -> Array:
         order = np.flatnonzero(mask)[np.argsort(ranks, kind="stable")]
@@ -61,60 +71,69 @@ class Leak:
 
         while order.size > 1:
             first, second = np.array_split(order, 2)
-            found = size(only(first))
-            order = first if found > self.floor or found >= size(only(second)) else second
+            first_size = size(only(first))
+            order = first if first_size > self.floor or first_size >= size(only(second)) else second
         return only(order)
 
 
 def first_probe(subject: Subject, batch: Batch) -> Probe:
     """One that changes every position, to values at which f is finite and gives other results."""
     __tracebackhide__ = True
-    keys = [Key(Kind.OUTPUT, name) for name in batch.out_axes]
-    plain = PartialRun(batch).results(keys)
-    for scale in (_LARGER, 1.0):
-        others = batch.other_values(subject.seed, scale)
-        if isinstance(found := attempt(PartialRun(batch.with_values(others)).results, keys), Unsupported):
+    keys, seed = [Key(Kind.OUTPUT, name) for name in batch.out_axes], subject.policy.seed
+    plain = execute(Run(batch), keys)
+    for scale in (LARGER_FACTOR, 1.0):
+        others = batch.other_values(seed, scale)
+        changed = attempt(execute, Run(batch.with_values(others)), keys)
+        if isinstance(changed, Unsupported) or any(_is_less_finite(changed[key], plain[key]) for key in keys):
             continue
-        if any((np.isfinite(found[key].values) < np.isfinite(plain[key].values)).any() for key in keys):
-            continue
-        if not any(differing_bits(found[key], plain[key]) for key in keys):
-            raise subject.inconclusive(
-                "the result does not depend on the sequences. Use random values or at least two distinct token ids,"
-                " and weights that are not zero"
-            )
-        cotangents = cotangents_of({key.name: y for key, y in plain.items() if y.dtype.inexact}, subject.seed)
-        return Probe(batch, others, cotangents, batch.real, batch.real)
-    raise subject.inconclusive("f raises or is not finite when the sequences hold other values of the same range")
+        if not any(difference(key, changed[key], plain[key]) for key in keys):
+            raise Stop(inconclusive(Untestable.INDEPENDENT()))
+        return Probe(batch, others, cotangents_of(plain.floating_outputs, seed), batch.real, batch.real)
+    raise Stop(inconclusive(Untestable.NO_OTHER_VALUES()))
 
 
-def find_leak(subject: Subject, probes: Sequence[Probe], *, has_separate_rows: bool = False) -> Leak | None:
+def _is_less_finite(changed: Leaf, plain: Leaf) -> bool:
+    return not np.isin(non_finite_positions(changed), non_finite_positions(plain)).all()
+
+
+def find_leak(
+    subject: Subject, probes: Sequence[Probe], *, has_separate_rows: bool = False
+) -> tuple[Finding, Locator] | None:
     """With `has_separate_rows`, what is judged may be cut down to the rows that show it."""
     __tracebackhide__ = True
-    sequences = probes[0].batch.sequences
-    searches: list[tuple[Measure, Sequence[Probe]]] = [(InOutputs(), probes)]
-    if subject.has_gradients and any(x.checked for x in sequences):
-        searches.append((InGradients(), probes))
-    elif subject.has_gradients:
-        searches.append((InParameters(), probes[:_PARAMETER_PROBES]))
-    for measure, tried in searches:
-        for precision in subject.precisions:
-            sizes = measure.sizes(tried := [replace(probe, precision=precision) for probe in tried])
-            if not any(sizes):
-                break
-            probe, size = tried[int(np.argmax(sizes))], max(sizes)
-            probe = _fewer_rows(probe, measure, size) if has_separate_rows else probe
-            found, is_last = measure.judged(probe), precision is subject.precisions[-1]
-            if found and found.verdict is Verdict.WRONG:
-                return Leak(found.key, found.detail, probe, measure, _FAINT * min(size, 1))
-            if found and is_last:
-                raise subject.inconclusive(f"{found.key}: {DOUBTS[found.verdict]}")
-            # Token ids cannot be made larger, so that a leak would stand out.
-            is_blunt = is_last and not any(x.dtype.inexact for x in sequences)
-            if is_blunt and type(measure) is InOutputs and measure.is_coarse(probe):
-                raise subject.inconclusive(
-                    "results change a little with positions that they must not see. In 16 bits that may be rounding,"
-                    " and may hide a leak. Let f run in float32, or pass embeddings in place of token ids"
-                )
+    leak = _search(subject, InOutputs(), probes, has_separate_rows)
+    if leak or not subject.has_gradients:
+        return leak
+    if any(leaf.checked for leaf in probes[0].batch.sequences):
+        return _search(subject, InGradients(), probes, has_separate_rows)
+    return _search(subject, InParameters(), probes[:PARAMETER_PROBES], has_separate_rows)
+
+
+def _search(
+    subject: Subject, measure: Measure, probes: Sequence[Probe], has_separate_rows: bool
+) -> tuple[Finding, Locator] | None:
+    """Judge the probe that shows the most, in each dtype in turn, until one dtype shows nothing at all."""
+    __tracebackhide__ = True
+    for dtype in subject.dtypes:
+        probes = [replace(probe, dtype=dtype) for probe in probes]
+        sizes = measure.sizes(probes)
+        if not any(sizes):
+            return None
+        probe, size = probes[int(np.argmax(sizes))], max(sizes)
+        if has_separate_rows:
+            probe = _fewer_rows(probe, measure, size)
+
+        report = compare(measure.pair(probe), subject.policy)
+        subject.report.skips += report.skips
+        if report.wrong:
+            return report.wrong[0], Locator(probe, measure, FAINT_SHARE * min(size, 1))
+
+    if doubt := report.failure:
+        raise Stop(inconclusive(Frame.OF_RESULT(key=doubt.key, problem=doubt.problem)))
+    # Token ids cannot be made larger, so that a leak would stand out.
+    has_only_ids = not any(leaf.dtype.inexact for leaf in probe.batch.sequences)
+    if has_only_ids and type(measure) is InOutputs and measure.sizes([probe])[0] > COARSE_CHANGE:
+        raise Stop(inconclusive(Untestable.HIDDEN_BY_ROUNDING()))
     return None
 
 

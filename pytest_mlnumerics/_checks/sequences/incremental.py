@@ -10,23 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.arguments import checked_grads, checked_int
+from ..._core.arguments import checked_int
 from ..._core.exceptions import Unsupported, attempt
+from ..._core.findings import Finding, Stop, inconclusive
+from ..._core.messages import Message
 from ..._core.results import CheckResult
-from ..._execution.checking import checking, titled
-from ..._execution.leaves import Selectors, same_bits
-from ..._execution.prepare import Request
-from ..._execution.runs import call
-from .agreement import Disagreement, find_disagreement
-from .arrangements import STATE, chunked, whole
+from ..._report.conclusion import checking
+from ..._report.words.sequences import Cause, Place, Untestable
+from ..._run.elements import picked, same_bits
+from ..._run.leaves import Selectors, coarsest
+from ..._run.prepare import Request
+from .arrangements import STATE, call, chunked, whole
 from .batch import Batch
 from .dependence import first_probe
-from .reports import disagreement_failure
-from .setup import Subject, read
+from .differences import first_difference, wrong_rows
+from .failures import stop_at_difference
+from .subject import read, sequence_policy
 
-_ORDINALS = ("first", "second", "third")
-_UNEVEN = (3, 5, 1, 2, 7)  # times a factor, for long sequences
-_STATELESS = "The step gives the same results without its state. Is a misspelt keyword swallowed by **kwargs?"
+# The sizes of uneven chunks, in turn. For a long sequence, those above 1 are multiplied.
+UNEVEN_SIZES = (3, 5, 1, 2, 7)
 
 
 def check_incremental(
@@ -42,6 +44,7 @@ def check_incremental(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
+    precision: Any = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -66,6 +69,7 @@ def check_incremental(
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: True checks gradients too, as `wrt` does. By default they are left out, since caches are for inference.
+        precision: The dtype that `step` may round to inside, such as that of a narrower cache, or "tf32".
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -73,97 +77,124 @@ def check_incremental(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    grads = checked_grads(grads, wrt) or wrt is not None
-    seed, title = checked_int("seed", seed, 0), titled("check_incremental", err_msg)
+    policy = sequence_policy("check_incremental", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = replace(policy, grads=bool(policy.grads) or wrt is not None)
     if not callable(step):
         raise TypeError(f"step must be a function, not {type(step).__name__}")
     request = Request.of(full, args, kwargs, wrt, outputs)
     request = replace(request, kwargs={**request.kwargs, STATE: state}, held=(step,))
-    with checking(title):
-        subject = read(title, request, axis, out_axis, grads, seed)
-        schedules = _schedules(subject, chunks)
+
+    with checking(policy) as report:
+        subject = read(request, axis, out_axis, policy, report)
+        schedules = _schedules(subject.batch.length, chunks)
+        subject.batch = _with_cache_buffers(subject.batch, schedules[-1])
         batch = replace(subject.batch.checking(_shared_inputs(subject.batch)), arrange=whole)
-        stepped = [replace(batch, arrange=functools.partial(chunked, sizes)) for sizes in schedules]
-        for index, ours in enumerate(stepped):
-            if found := find_disagreement(subject, ours, batch, shifts=False):
-                causes = _causes(found, batch, schedules, index)
-                raise disagreement_failure(subject, found, (ours, batch), _place(found, schedules[index]), causes)
+        for sizes in schedules:
+            if finding := first_difference(subject, _in_chunks(batch, sizes), batch, is_row_by_row=False):
+                position = _first_wrong_position(batch, finding)
+                causes = _causes(finding, position, batch, sizes, is_first_schedule=sizes is schedules[0])
+                stop_at_difference(subject, finding, _place(finding, position, sizes), causes)
+
         first_probe(subject, batch)  # which requires results that depend on the sequences
         if _ignores_state(batch, schedules[0]):
-            raise subject.inconclusive(
-                "the step gives the same results without its state, and so does the full pass, so no cache is tested"
-            )
-        return subject.result()
+            raise Stop(inconclusive(Untestable.NO_STATE()))
+        return subject.conclude()
 
 
-def _schedules(subject: Subject, chunks: Any) -> list[list[int]]:
-    length = subject.batch.length
-    if chunks is not None:
-        if not isinstance(chunks, list | tuple):
-            raise TypeError(f"chunks must be a list of sizes, such as [5, 1, 1], not {chunks!r}")
-        sizes = [checked_int("each of chunks", size, 1) for size in chunks]
-        if sum(sizes) != length:
-            raise ValueError(f"chunks add up to {sum(sizes)} positions, and the sequences have {length}")
-        if len(sizes) == 1:
-            raise subject.inconclusive("a single chunk never uses the state; give two or more")
-        return [sizes]
-    prompt, factor = max(1, 2 * length // 3), 1 + length // 64
-    ends = itertools.accumulate(size * factor if size > 1 else 1 for size in itertools.cycle(_UNEVEN))
-    inner = list(itertools.takewhile(lambda end: end < length, ends)) if length > 4 else [max(1, length - 2)]
-    found = [[1] * length, [prompt, *[1] * (length - prompt)], np.diff([0, *inner, length]).tolist()]
-    return [sizes for index, sizes in enumerate(found) if sizes not in found[:index]]
+def _schedules(length: int, chunks: Any) -> list[list[int]]:
+    __tracebackhide__ = True
+    if chunks is None:
+        prompt = max(1, 2 * length // 3)
+        schedules = [[1] * length, [prompt, *[1] * (length - prompt)], _uneven_chunks(length)]
+        return [sizes for index, sizes in enumerate(schedules) if sizes not in schedules[:index]]
+
+    if not isinstance(chunks, list | tuple):
+        raise TypeError(f"chunks must be a list of sizes, such as [5, 1, 1], not {chunks!r}")
+    sizes = [checked_int("each of chunks", size, 1) for size in chunks]
+    if sum(sizes) != length:
+        raise ValueError(f"chunks add up to {sum(sizes)} positions, and the sequences have {length}")
+    if len(sizes) == 1:
+        raise Stop(inconclusive(Untestable.ONE_CHUNK()))
+    return [sizes]
+
+
+def _uneven_chunks(length: int) -> list[int]:
+    if length <= 4:
+        first = max(1, length - 2)
+        return [first, length - first]
+    factor = 1 + length // 64
+    ends = itertools.accumulate(size * factor if size > 1 else 1 for size in itertools.cycle(UNEVEN_SIZES))
+    sizes: list[int] = np.diff([0, *itertools.takewhile(lambda end: end < length, ends), length]).tolist()
+    return sizes
+
+
+def _in_chunks(batch: Batch, sizes: Sequence[int]) -> Batch:
+    return replace(batch, arrange=functools.partial(chunked, sizes))
+
+
+def _with_cache_buffers(batch: Batch, sizes: Sequence[int]) -> Batch:
+    """A module may keep its cache in buffers. A narrow one that only the step writes counts as state too."""
+    __tracebackhide__ = True
+    others = coarsest(leaf for leaf in batch.inputs if leaf.role != "buffer" and leaf.name not in batch.state)
+    narrow = {leaf.name for leaf in batch.inputs if leaf.role == "buffer" and leaf.dtype.eps > others.eps}
+    if not narrow:
+        return batch
+    caches = narrow & call(_in_chunks(batch, sizes)).written.keys() - call(batch).written.keys()
+    return replace(batch, state=batch.state | caches)
 
 
 def _shared_inputs(batch: Batch) -> set[str]:
     """The checked inputs that both functions get. Each JAX module among them has its own copy of the parameters."""
-    shared = (x for x in batch.inputs if x.checked and not x.name.startswith(f"kwargs[{STATE!r}]"))
-    return {x.name for x in shared if batch.framework == "torch" or x.name.startswith(("args[", "kwargs["))}
+    checked = {leaf.name for leaf in batch.inputs if leaf.checked} - batch.state
+    if batch.framework == "torch":
+        return checked
+    return checked & set().union(*batch.names_by_argument().values())
 
 
 def _ignores_state(batch: Batch, sizes: Sequence[int]) -> bool:
     """Whether the last chunk's outputs stay as they are when all earlier positions change."""
-    last = np.broadcast_to(np.arange(batch.length) >= batch.length - sizes[-1], batch.real.shape)
-    ours = replace(batch, arrange=functools.partial(chunked, sizes))
-    before, after = call(ours), attempt(call, ours.changed(~last, batch.other_values(0, 1.0)))
+    __tracebackhide__ = True
+    is_last = np.broadcast_to(np.arange(batch.length) >= batch.length - sizes[-1], batch.real.shape)
+    stepped = _in_chunks(batch, sizes)
+    before, after = call(stepped), attempt(call, stepped.changed(~is_last, batch.other_values(0, 1.0)))
     if isinstance(after, Unsupported):
         return False
-    results, changed = before.outputs | before.integers, after.outputs | after.integers
-    return all(same_bits(*(side[n].values[batch.entries(last, n)] for side in (results, changed))) for n in results)
+    for name, output in before.outputs.items():
+        entries = batch.entries(is_last, name)
+        if not same_bits(picked(output, entries), picked(after.outputs[name], entries)):
+            return False
+    return True
 
 
-def _place(found: Disagreement, sizes: Sequence[int]) -> str:
-    schedule = f"chunks of {', '.join(map(str, sizes[:6]))}{', ...' * (len(sizes) > 6)}"
-    if not found.places or (position := found.places[0][1]) is None:
-        return f"{found.key} is wrong after {schedule}"
-    index, offset = _chunk_of(position, sizes)
-    chunk = f"the {_ORDINALS[index]} chunk" if index < len(_ORDINALS) else f"chunk {index + 1}"
-    return f"first wrong at position {position}, {'in' if offset else 'the first of'} {chunk} ({schedule})"
+def _first_wrong_position(batch: Batch, finding: Finding) -> int | None:
+    rows = wrong_rows(batch, finding)
+    return rows[0].position if rows else None
 
 
-def _chunk_of(position: int, sizes: Sequence[int]) -> tuple[int, int]:
-    index = int(np.searchsorted(np.cumsum(sizes), position, side="right"))
-    return index, position - sum(sizes[:index])
+def _place(finding: Finding, position: int | None, sizes: Sequence[int]) -> Message:
+    if position is None:
+        return Place.AFTER_CHUNKS(key=finding.key, sizes=sizes)
+    chunk = _chunk_of(position, sizes)
+    wording = Place.AT_CHUNK_START if position == sum(sizes[:chunk]) else Place.IN_CHUNK
+    return wording(position=position, chunk=chunk, sizes=sizes)
 
 
-def _causes(found: Disagreement, batch: Batch, schedules: Sequence[Sequence[int]], failed: int) -> list[str]:
-    sizes = schedules[failed]
+def _chunk_of(position: int, sizes: Sequence[int]) -> int:
+    return int(np.searchsorted(np.cumsum(sizes), position, side="right"))
+
+
+def _causes(
+    finding: Finding, position: int | None, batch: Batch, sizes: Sequence[int], *, is_first_schedule: bool
+) -> list[Message]:
     if _ignores_state(batch, sizes):
-        return [_STATELESS]
-    if found.key.is_derivative or not found.places or (position := found.places[0][1]) is None:
+        return [Cause.STATELESS()]
+    if position is None or (finding.key and finding.key.is_derivative):
         return []
-    index, _ = _chunk_of(position, sizes)
-    if not index:
-        return ["The state plays no part yet. Is the first state wrong, or does the full pass see later positions?"]
-    if sizes[index] > 1 and failed:
-        return [
-            "It is wrong only in chunks of several positions. Is the causal mask aligned to the top left, where it"
-            " must end at the bottom right? Is the state advanced by one position for the whole chunk?"
-        ]
-    if failed:
-        return ["One position at a time is right. Is the state that a long chunk leaves wrong, or its length?"]
-    if index > 1:
-        return [
-            f"The first {position} positions are right. Is {position} the length of a window or of a ring buffer,"
-            " which the two passes apply differently?"
-        ]
-    return ["It is wrong as soon as there is a state. Is a position offset forgotten, or part of the state lost?"]
+    chunk = _chunk_of(position, sizes)
+    if chunk == 0:
+        return [Cause.FIRST_CHUNK()]
+    if not is_first_schedule:  # so one position at a time was right
+        return [Cause.LONG_CHUNKS() if sizes[chunk] > 1 else Cause.AFTER_LONG_CHUNK()]
+    if chunk > 1:
+        return [Cause.RING_BUFFER(position=position)]
+    return [Cause.ANY_STATE()]

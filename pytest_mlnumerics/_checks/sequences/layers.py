@@ -12,81 +12,86 @@ from typing import Any
 from ... import _backends
 from ..._backends import argument_trees, owner
 from ..._core.dtypes import Array, DType
-from ..._core.exceptions import described
-from ..._execution.keys import Key, Kind
-from ..._execution.program import Bound, floating
-from ..._execution.runs import call
-from ..._judging.findings import wrong
+from ..._core.findings import Location
+from ..._core.keys import Key, Kind
+from ..._core.messages import Message
+from ..._judge.compare import compare
+from ..._judge.pairs import Pair
+from ..._judge.policy import Samples
+from ..._report.words.locating import Layer
+from ..._run.program import Bound, floating
+from ..._run.runner import execute
+from ..._run.runs import Run
+from .arrangements import call
 from .batch import Arrays, Batch
-from .pairs import PartialRun, compared
-from .setup import Subject, following_axes, shapes, shortened
+from .subject import Subject, following_axes, shapes, shortened
 
 
 class _Taps:
-    """Adds to a call's outputs the first floating input and output of each layer, in the order of execution."""
+    """Replaces a call's outputs by the first floating input and output of each layer, in the order of execution."""
 
     def __init__(self) -> None:
-        self.blames: dict[str, str] = {}  # what is said if a tap is the first wrong one
+        self.blames: dict[str, Message] = {}  # what is said if a tap is the first wrong one
 
     def __call__(self, bound: Bound, run: Callable[[], Arrays]) -> Arrays:
-        found: Arrays = {}
-        counts, open_layers = collections.Counter[str](), list[tuple[str, str]]()
+        tapped: Arrays = {}
+        counts = collections.Counter[str]()
+        open_layers: list[dict[str, str]] = []  # the name and the type of each layer that is running
 
-        def note(name: str, tree: Any, blame: str) -> None:
-            for array in list(floating(tree).values())[:1]:
+        def note(name: str, tree: Any, blame: Message) -> None:
+            if arrays := list(floating(tree).values()):
                 counts[name] += 1
-                found[tap := f"{name} {counts[name]}"] = (owner(array) or _backends.NUMPY).snapshot(array)
+                tap = f"{name} {counts[name]}"
+                tapped[tap] = (owner(arrays[0]) or _backends.NUMPY).snapshot(arrays[0])
                 self.blames[tap] = blame
 
         def enter(layers: dict[str, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            around = (
-                f"{open_layers[-1][1]}, in its own code" if open_layers else "none; the fault is outside the layers,"
-            )
-            arrays = [x for x in (*args, *kwargs.values()) if owner(x)]
-            note(f"into {name}", arrays, f"{around} before {name}")
-            open_layers.append((name, f"{name} ({type(layers[name]).__name__})"))
+            blame = Layer.IN_PARENT(**open_layers[-1], child=name) if open_layers else Layer.OUTSIDE(child=name)
+            note(f"into {name}", [x for x in (*args, *kwargs.values()) if owner(x)], blame)
+            open_layers.append({"name": name, "type": type(layers[name]).__name__})
 
         def leave(result: Any) -> None:
-            name, blame = open_layers.pop()
-            note(f"out of {name}", result[:1] if isinstance(result, tuple) else result, blame)
+            layer = open_layers.pop()
+            first = result[:1] if isinstance(result, tuple) else result
+            note(f"out of {layer['name']}", first, Layer.FIRST_TO_DIFFER(**layer))
 
-        given = [bound.function, *bound.held, *(leaf for _, leaf in argument_trees.leaves(bound.args))]
-        roots = {id(getattr(x, "__self__", x)): module for x in given if (module := _backends.module(x))}
+        values = [bound.function, *bound.held, *(leaf for _, leaf in argument_trees.leaves(bound.args))]
+        roots = {id(getattr(x, "__self__", x)): module for x in values if (module := _backends.module(x))}
         with contextlib.ExitStack() as watches:
             for module in roots.values():
                 watches.enter_context(module.watching(functools.partial(enter, module.layers()), leave))
             run()
-        return found
+        return tapped
 
 
 def first_wrong_layer(
-    subject: Subject, ours: Batch, theirs: Batch, observed: Array, precision: DType | None
-) -> list[str]:
-    """A line for the report, if f has layers. This never raises."""
-    if not any(place.module and place.module.layers() for place in ours.places):
-        return []
+    subject: Subject, actual: Batch, expected: Batch, observed: Array, dtype: DType | None
+) -> Location:
+    """It is empty if f has no layers. This never raises."""
+    if not any(place.module and place.module.layers() for place in actual.places):
+        return Location()
     try:
-        blame = _search(subject, ours, theirs, observed, precision)
+        return Location(layer_notes=[_search(subject, actual, expected, observed, dtype)])
     except Exception as error:
-        return [f"no layer can be blamed: the search failed ({described(error)})"]
-    return [f"first wrong layer: {blame}" if blame else "no layer can be blamed: the fault is after the last one"]
+        return Location(layer_notes=[Layer.SEARCH_FAILED(error=error)])
 
 
-def _search(subject: Subject, ours: Batch, theirs: Batch, observed: Array, precision: DType | None) -> str | None:
+def _search(subject: Subject, actual: Batch, expected: Batch, observed: Array, dtype: DType | None) -> Message:
     taps = _Taps()
     batch = replace(subject.batch, tap=taps)
-    long, short = (shapes(call(x).outputs) for x in (batch, shortened(batch, subject.extra)))
-    axes = {name: found[0] for name, found in following_axes(batch, long, short).items() if len(found) == 1}
-    sides = [replace(side, tap=taps, out_axes=axes) for side in (ours, theirs)]
-    picks = {Key(Kind.OUTPUT, name): observed[ours.real] for name in axes}
-    runs = [PartialRun(side, precision, picks=picks, moves_tables=True, is_quick=True) for side in sides]
-    found, expected = (run.results(picks) for run in runs)
-    alike = [
-        key
-        for key in picks
-        if key in found and key in expected and found[key].values.shape == expected[key].values.shape
-    ]
-    if not alike:
-        raise ValueError("no layer's result has rows and positions")
-    findings = wrong(compared(runs[0], {key: found[key] for key in alike}, runs[1], expected))
-    return next((taps.blames[key.name] for key in alike if key in findings), None)
+    long, short = shapes(call(batch).outputs), shapes(call(shortened(batch, subject.extra)).outputs)
+    out_axes = {name: axes[0] for name, axes in following_axes(batch, long, short).items() if len(axes) == 1}
+
+    picks = {Key(Kind.OUTPUT, name): observed[actual.real] for name in out_axes}
+    runs = (Run(replace(side, tap=taps, out_axes=out_axes), dtype, picks=picks) for side in (actual, expected))
+    ours, theirs = (execute(run, picks) for run in runs)
+    keys = [key for key in picks if key in ours and key in theirs and ours[key].shape == theirs[key].shape]
+    if not keys:
+        return Layer.NO_POSITIONS()
+
+    # Every layer after the first wrong one is wrong too, and thorough samples of them all would take long.
+    policy = replace(subject.policy, samples=(Samples.CHEAP,))
+    failure = next(iter(compare(Pair(ours, theirs, keys=keys, shifts_positions=True), policy).wrong), None)
+    if failure is None or failure.key is None:
+        return Layer.AFTER_THE_LAST()
+    return taps.blames[failure.key.name]

@@ -1,1 +1,0 @@
-"""A user's function and arguments as a program that can be run again, in any precision."""

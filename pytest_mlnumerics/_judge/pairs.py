@@ -1,0 +1,112 @@
+"""Two runs that must agree, which is all that a check has to say, and the tolerance that applies to them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from .._core.dtypes import DType, coarser
+from .._core.keys import Key
+from .._core.messages import Message
+from .._core.tolerances import Tolerance, amount_for, resolve
+from .._run.leaves import Leaf, coarsest
+from .._run.runs import Results
+from .policy import Policy
+
+Baseline: TypeAlias = Callable[[Collection[Key]], Mapping[Key, Leaf]]
+
+
+class Agreement(enum.Enum):
+    ROUNDING = enum.auto()  # within the dtype's default tolerance, plus the rounding that samples show
+    LAST_BIT = enum.auto()  # within one eps, plus the same. It is for runs that make the same operations
+    BITWISE = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    actual: Results
+    expected: Results  # only this side is sampled, so that a downcast on the other side cannot excuse itself
+    reason: Message | None = None  # what sets the actual run apart, as in "in a second call"
+    keys: Collection[Key] | None = None  # by default, all that `actual` has
+    agreement: Agreement = Agreement.ROUNDING
+
+    is_reference: bool = False  # whether the expected side is another function
+    baseline: Baseline | None = None  # gives the reference's results in the arguments' own dtypes
+    shifts_positions: bool = False  # whether the two runs read other entries of a table of positions
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the sides are one function in one dtype, so that neither is more exact."""
+        return not self.is_reference and self.actual.run.dtype is self.expected.run.dtype
+
+
+class Allowance(NamedTuple):
+    dtype: DType  # whose rounding the tolerance is meant for
+    tolerance: Tolerance
+    is_measured: bool = True  # or else the tolerance is the whole budget
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A pair under a policy."""
+
+    pair: Pair
+    policy: Policy
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.pair.is_symmetric and self.policy.autocast is None
+
+    @cached_property
+    def working_dtype(self) -> DType:
+        """The coarsest dtype of the arguments and the outputs."""
+        side = self.pair.expected if self.is_symmetric else self.pair.actual
+        dtype = coarser(side.run.program.input_dtype.in_precision(side.run.dtype), coarsest(side.outputs.values()))
+        return coarser(dtype, self.policy.autocast or dtype)
+
+    @cached_property
+    def precision(self) -> DType | None:
+        """What the function may round to inside, if the caller has said so."""
+        precision, autocast = self.policy.precision, self.policy.autocast
+        if autocast:
+            return coarser(autocast, precision or autocast)
+        if precision and self.is_symmetric and precision.eps <= self.working_dtype.eps:
+            return None  # the expected side rounds that much by itself
+        return precision
+
+    def actual(self, key: Key) -> Leaf:
+        """A result that is narrower than its twin is held to the twin's dtype."""
+        actual, expected = self.pair.actual[key], self.pair.expected[key]
+        if self.is_symmetric and actual.dtype.eps > expected.dtype.eps > 0:
+            return actual.cast(expected.dtype)
+        return actual
+
+    def allowance(self, result: Leaf) -> Allowance:
+        if self.policy.closeness is not None:
+            return reference_allowance(result, self.policy)
+        if not result.dtype.inexact:
+            return Allowance(result.dtype, Tolerance(0.0, 0.0))
+
+        # With no reference to show whose rounding reaches a result, each gets the tolerance of the coarsest dtype.
+        dtype = self.working_dtype
+        rtol, atol = amount_for(self.policy.rtol, result.dtype), amount_for(self.policy.atol, result.dtype)
+        if rtol is not None or atol is not None:
+            is_measured = atol is None and (rtol or 0) >= dtype.eps
+            return Allowance(dtype, Tolerance(rtol or 0, atol, source="the call"), is_measured)
+        if self.pair.agreement is Agreement.LAST_BIT:
+            return Allowance(dtype, Tolerance(dtype.eps, source=f"one eps of {dtype}"))
+        return Allowance(dtype, resolve(dtype, "cpu", [], measured=True))
+
+
+def reference_allowance(result: Leaf, policy: Policy) -> Allowance:
+    """The tolerance that the call, a marker, a hook or an ini option sets, as for `assert_close`."""
+    closeness, device = policy.closeness, result.device or "cpu"
+    assert closeness is not None
+    if not result.dtype.inexact:  # a tolerance for a whole test suite is not meant for indices
+        tolerance = resolve(result.dtype, device, [closeness.layer])
+        return Allowance(result.dtype, tolerance, not closeness.is_explicit(result.dtype))
+    dtype = coarser(result.dtype, policy.autocast or result.dtype)
+    return Allowance(dtype, closeness.tolerance(dtype, device), not closeness.is_explicit(dtype))

@@ -1,1 +1,0 @@
-"""Applies the error model to the results of runs, and words its findings."""

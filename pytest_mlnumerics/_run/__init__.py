@@ -1,0 +1,1 @@
+"""A user's call as data, and the only code that runs it."""
