@@ -8,7 +8,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from pytest_mlnumerics import InconclusiveCheck
-from pytest_mlnumerics._execution.checking import work_done
+from pytest_mlnumerics._run.checking import work_done
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 

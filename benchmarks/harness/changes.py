@@ -1,6 +1,6 @@
 """Compares the outcomes of a run with the record."""
 
-# A group may take this many times its recorded calls or samples. Unlike time, those counts do not depend on the machine.
+# A group may take this many times its recorded calls or samples. Unlike time, counts are the same on any machine.
 ALLOWED_GROWTH = 1.2
 # Sampling stops at 2, 4, 8, 16 or 32 samples, so a small group's counts move in steps that are no real slowdown.
 ALLOWED_EXTRA = 32

@@ -1,4 +1,4 @@
-"""Reads and writes the committed record: one file of tab-separated values for each benchmark, with a line for each case."""
+"""Reads and writes the committed record: a file of tab-separated values for each benchmark, one case a line."""
 
 import csv
 from pathlib import Path
@@ -7,7 +7,7 @@ from .cases import Outcome
 
 FOLDER = Path(__file__).parents[1] / "record"
 COLUMNS = ("group", "case", "expected", "verdict", "calls", "samples", "peers")
-# Times differ in every run, so they have a file of their own, and the diff of a benchmark's file shows only real changes.
+# Times differ in every run, so they have a file of their own. The diff of any other file shows only real changes.
 SECONDS_FILE = "seconds.tsv"
 SEPARATOR = " / "
 

@@ -34,6 +34,10 @@ def duration(seconds):
     return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
 
 
+def megabytes(count):
+    return f"{count / 1e6:,.0f} MB"
+
+
 def failing(check):
     def fails(*args):
         with contextlib.suppress(AssertionError):

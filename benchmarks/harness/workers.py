@@ -13,7 +13,7 @@ import torch
 from .cases import as_label, run_group
 from .drawing import ignore_constants_in_source_files
 
-# A verdict near its bound follows the last bits of a kernel. These settings make x86-64 machines choose the same kernels.
+# A verdict near its bound follows the last bits of a kernel. With these, x86-64 machines choose the same kernels.
 ENVIRONMENT = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",

@@ -1,7 +1,6 @@
 """Runs part of a library's shipped tests with and without --mlnumerics-audit, and compares outcomes and time.
 
-The two runs go side by side, so that a busy machine slows both alike. Arguments name the libraries, and `--verbose`
-prints the findings.
+The two runs go side by side, so that a busy machine slows both alike.
 """
 
 import concurrent.futures
@@ -11,15 +10,13 @@ import sys
 import tempfile
 import time
 
-from tables import print_table
-
 SUITES = {
-    "scipy": (
+    "SciPy": (
         "scipy.linalg.tests.test_basic",
         "scipy.special.tests.test_basic",
         "scipy.stats.tests.test_distributions",
     ),
-    "sklearn": (
+    "scikit-learn": (
         "sklearn.preprocessing.tests.test_data",
         "sklearn.metrics.tests.test_regression",
         "sklearn.utils.tests.test_extmath",
@@ -47,16 +44,10 @@ def run(suite, flags):
 def compared(suite):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         (plain, before, _), (audited, after, output) = pool.map(run, [suite] * 2, [[], ["--mlnumerics-audit"]])
-    findings = re.search(r"tolerance used =+\n(.*?)\n(.*)", output, re.S)
-    if "--verbose" in sys.argv:
-        print(findings[2])
-    return [suite, f"{len(before):,}", before == after, f"{plain:.0f} s", f"{audited / plain:.2f}x", findings[1]]
+    findings = re.search(r"tolerance used =+\n(.*)", output)[1]
+    outcomes = "the same" if before == after else "differ"
+    return [suite, f"{len(before):,}", outcomes, f"{audited / plain:.2f} times", findings]
 
 
-def main():
-    rows = [compared(suite) for suite in SUITES if suite in sys.argv or not SUITES.keys() & sys.argv]
-    print_table(["suite", "tests", "same outcomes", "plain", "audited", "found"], rows)
-
-
-if __name__ == "__main__":
-    main()
+def tables():
+    return {"audit": [["suite", "tests", "outcomes", "time", "findings"], *map(compared, SUITES)]}

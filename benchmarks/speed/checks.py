@@ -1,20 +1,20 @@
-"""The rows of `speed` for the checks themselves, on one thread.
+"""`check_reference` and `check_grads`, on one thread.
 
-Time is in float64 forward and backward passes of the reference, and memory in peak bytes for each input element.
+On an RMS norm, time is in float64 forward and backward passes of the reference, and memory in peak bytes for each
+input element.
 """
 
-import copy
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
 import jax.test_util
 import torch
-from timing import best_times, duration, extra_bytes, failing
 from torch import nn
 
 from pytest_mlnumerics import check_grads, check_reference
+
+from ..harness.timing import best_times, extra_bytes, failing
 
 
 def plain_rms_norm(x, weight):
@@ -38,28 +38,26 @@ def one_pass(x, weight):
     torch.autograd.grad(y, args, torch.ones_like(y))
 
 
-def rms_norm_rows(rows):
+def rms_norm_table(rows):
     args = torch.randn(rows, 4096).bfloat16(), torch.randn(4096).bfloat16()
-    wrong = functools.partial(fused_rms_norm, lose_a_term=True)
-    for name, check in (
-        ("check_reference, passing", lambda: check_reference(fused_rms_norm, plain_rms_norm, args)),
-        ("check_reference, failing", failing(lambda: check_reference(wrong, plain_rms_norm, args))),
-        (
-            "check_reference, all 1.2 times",
-            failing(lambda: check_reference(lambda *a: 1.2 * fused_rms_norm(*a), plain_rms_norm, args)),
+
+    def against_plain(f):
+        return functools.partial(check_reference, f, plain_rms_norm, args)
+
+    checks = {
+        "`check_reference`, passing": against_plain(fused_rms_norm),
+        "`check_reference`, failing by a lost term": failing(
+            against_plain(functools.partial(fused_rms_norm, lose_a_term=True))
         ),
-        ("check_grads, passing", lambda: check_grads(fused_rms_norm, args)),
-        ("check_grads, passing, op by op", lambda: check_grads(op_by_op_rms_norm, args)),
-    ):
-        ours, unit = best_times(check, lambda: one_pass(*args), rounds=2 if rows < 1000 else 1)
-        memory = f"{extra_bytes(check) / args[0].numel():.0f} bytes"
-        yield [
-            f"{name}, {rows} x 4096",
-            duration(ours),
-            f"one pass: {duration(unit)}",
-            f"{ours / unit:.0f} passes",
-            memory,
-        ]
+        "`check_reference`, failing by a factor": failing(against_plain(lambda *args: 1.2 * fused_rms_norm(*args))),
+        "`check_grads`, passing": functools.partial(check_grads, fused_rms_norm, args),
+        "`check_grads`, passing, op by op": functools.partial(check_grads, op_by_op_rms_norm, args),
+    }
+    table = [[f"a bfloat16 RMS norm of {rows:,} x 4,096", "passes", "bytes"]]
+    for name, check in checks.items():
+        ours, unit = best_times(check, functools.partial(one_pass, *args), rounds=2)
+        table.append([name, f"{ours / unit:.0f}", f"{extra_bytes(check) / args[0].numel():.0f}"])
+    return table
 
 
 def calls_of(f, *args):
@@ -69,7 +67,7 @@ def calls_of(f, *args):
         check_grads(f, args)
     else:
         check_grads(lambda *args: made.append(None) or f(*args), args)
-    return f"{len(made)} calls"
+    return f"{len(made):,} calls"
 
 
 class Attention(nn.Module):
@@ -91,77 +89,53 @@ def small_rows():
         return nn.functional.conv2d(nn.functional.pad(image, (1, 1, 1, 1), "reflect"), kernel.softmax(-1))
 
     for name, f, shapes in (
-        ("tanh(x @ w)", lambda x, w: (x @ w).tanh(), [(8, 8), (8, 8)]),
+        ("`tanh(x @ w)`", lambda x, w: (x @ w).tanh(), [(8, 8), (8, 8)]),
         ("a colour conversion", to_yuv, [(2, 3, 4, 4)]),
         ("a blur", blur, [(2, 3, 5, 5), (3, 3, 3, 3)]),
     ):
         args = tuple(torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
         fast_mode = functools.partial(torch.autograd.gradcheck, f, args, fast_mode=True)
         ours, peer = best_times(functools.partial(check_grads, f, args), fast_mode, rounds=30)
-        yield [
-            f"check_grads, {name}",
-            duration(ours),
-            f"fast mode: {duration(peer)}",
-            f"{ours / peer:.1f}x the time",
-            "",
-        ]
+        yield [f"{name}, in float64", f"{ours / peer:.1f} times as long as `gradcheck` in fast mode"]
 
 
-def checks():
-    torch.set_num_threads(1)
-    yield from rms_norm_rows(512)
-    yield from small_rows()
+def wide_softmax_row():
+    call = lambda x: x.softmax(-1), (torch.randn(4096, dtype=torch.float64, requires_grad=True),)
+    ours, peer = best_times(lambda: check_grads(*call), lambda: torch.autograd.gradcheck(*call))
+    return ["a softmax of 4,096 elements", f"1/{peer / ours:.0f} of the time of `gradcheck`"]
+
+
+def many_parameters_row():
     x = torch.randn(8, 16)
     shallow, deep = (nn.Sequential(*(m for _ in range(n) for m in (nn.Linear(16, 16), nn.Tanh()))) for n in (4, 40))
     for layer in deep[::2]:
         nn.init.orthogonal_(layer.weight)  # or the first layers' gradients vanish
     short, long = best_times(lambda: check_grads(shallow, x), lambda: check_grads(deep, x))
-    yield [
-        "check_grads, 80 parameter tensors",
-        duration(long),
-        f"itself on 8: {duration(short)}",
-        f"{long / short:.1f}x the time",
-        "",
-    ]
-    args = tuple(jnp.asarray(torch.randn(16, 16).numpy() / 2) for _ in range(2))
+    return ["80 parameter tensors", f"{long / short:.1f} times as long as on 8"]
 
+
+def jax_row():
     def f(x, w):
         return jnp.tanh(x @ w)
 
-    ours, peer = best_times(
-        lambda: check_grads(f, args), lambda: jax.test_util.check_grads(f, args, 1, rtol=0.1), rounds=20
-    )
-    yield [
-        "check_grads, tanh(x @ w) in eager JAX",
-        duration(ours),
-        f"JAX: {duration(peer)}",
-        f"{ours / peer:.1f}x the time",
-        "",
-    ]
-    inside = calls_of(lambda x: x.float().softmax(-1).to(x.dtype), torch.randn(7))
-    yield ["check_grads, 7 elements with float32 inside", "", "", inside, ""]
-    yield ["check_grads, attention with a key bias", "", "", calls_of(Attention(), torch.randn(5, 8)), ""]
+    args = tuple(jnp.asarray(torch.randn(16, 16).numpy() / 2) for _ in range(2))
+    peer = functools.partial(jax.test_util.check_grads, f, args, 1, rtol=0.1)
+    ours, theirs = best_times(functools.partial(check_grads, f, args), peer, rounds=20)
+    return ["`tanh(x @ w)`, in eager JAX", f"{ours / theirs:.1f} times as long as `jax.test_util.check_grads`"]
 
 
-def checks_at_ten_times():
+def tables():
+    torch.manual_seed(0)
     torch.set_num_threads(1)
-    yield from rms_norm_rows(5120)
-
-
-def gpt2():
-    import transformers
-
-    config = transformers.GPT2Config(use_cache=False, attn_implementation="sdpa")
-    model = transformers.GPT2LMHeadModel(config).eval().bfloat16()
-    reference, tokens = copy.deepcopy(model), torch.randint(config.vocab_size, (2, 64))
-    reference.set_attn_implementation("eager")
-    start, results = time.perf_counter(), []
-    memory = extra_bytes(lambda: results.append(check_reference(model, reference, tokens, outputs=lambda y: y.logits)))
-    summary = f"{len(results[0].checked)} results, resolution {results[0].resolution:.2g}"
-    yield [
-        "check_reference on GPT-2, 2 x 64 tokens",
-        f"{time.perf_counter() - start:.0f} s",
-        "",
-        summary,
-        f"{memory / 1e9:.1f} GB",
-    ]
+    return {
+        "RMS norm": rms_norm_table(512),
+        "gradient speed": [
+            ["`check_grads` on", "takes"],
+            *small_rows(),
+            wide_softmax_row(),
+            many_parameters_row(),
+            jax_row(),
+            ["attention with a key bias", calls_of(Attention(), torch.randn(5, 8))],
+            ["7 elements with float32 inside", calls_of(lambda x: x.float().softmax(-1).to(x.dtype), torch.randn(7))],
+        ],
+    }

@@ -1,45 +1,28 @@
-"""Time and memory beside the peers. Ours and the peer take turns, and each keeps its best time.
-
-Arguments name the sections to run: large, small, start_up, gradients, strategies, cuda, checks, checks_at_ten_times
-and gpt2.
-"""
+"""`assert_close` and the strategies beside their peers, on one thread. The arrays differ by rounding."""
 
 import functools
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
+import chex
 import hypothesis.extra.numpy as hnp
 import jax
 import numpy as np
 import torch
-from check_speed import checks, checks_at_ten_times, gpt2
+from coola.equality import objects_are_allclose
 from hypothesis import Phase, given, seed, settings
-from tables import print_table
-from timing import best_times, duration, extra_bytes, failing
 
-from pytest_mlnumerics import assert_close, available, check_grads
+from pytest_mlnumerics import assert_close
 from pytest_mlnumerics.strategies import tensors
 
+from ..harness.timing import best_times, duration, extra_bytes, failing, megabytes
+
 LARGE = 1 << 25
-
-
-def extra_memory(call):
-    return f"{extra_bytes(call) / 1e6:.0f} MB"
+HEADER = ["work", "peer", "ours", "times as fast", "our extra memory"]
 
 
 def race(work, peer_name, ours, peer, *args, memory=False, **timing):
     ours, peer = (functools.partial(call, *args) for call in (ours, peer))
     own, theirs = best_times(ours, peer, **timing)
-    return [
-        work,
-        duration(own),
-        f"{peer_name}: {duration(theirs)}",
-        f"{theirs / own:.1f}x",
-        (memory and extra_memory(ours)) or "",
-    ]
+    return [work, peer_name, duration(own), f"{theirs / own:.1f}", megabytes(extra_bytes(ours)) if memory else ""]
 
 
 def pair(size, dtype=torch.float32, device="cpu"):
@@ -50,12 +33,10 @@ def pair(size, dtype=torch.float32, device="cpu"):
 
 def growth(work, small, large):
     short, long = best_times(lambda: assert_close(*small), lambda: assert_close(*large))
-    return [work, duration(long), f"itself on a tenth: {duration(short)}", f"{long / short:.1f}x the time", ""]
+    return [work, f"{long / short:.1f} times as long"]
 
 
 def large():
-    import chex
-
     both = assert_close, torch.testing.assert_close
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         actual, expected = (x.view(4096, -1) for x in pair(LARGE, dtype))
@@ -77,7 +58,6 @@ def large():
     one_off[LARGE // 3] += 1
     for name, wrong in (("one element", one_off), ("every element", 1.5 * actual)):
         yield race(f"2^25 float32, failing in {name}", "torch", *map(failing, both), wrong, expected, memory=True)
-    yield growth("ten times the elements", pair(LARGE // 2), pair(LARGE * 5))
 
 
 def state_dicts(leaves):
@@ -86,49 +66,12 @@ def state_dicts(leaves):
 
 
 def small():
-    from coola.equality import objects_are_allclose
-
     yield race("64 elements", "torch", assert_close, torch.testing.assert_close, *pair(64), number=2000)
     values = np.linspace(1, 2, 50_000)
     lists = (values * (1 + 1e-12)).tolist(), values.tolist()
     yield race("lists of 50,000 floats", "NumPy", assert_close, np.testing.assert_allclose, *lists)
     for name, peer in (("torch", torch.testing.assert_close), ("coola", objects_are_allclose)):
         yield race("3,000 small tensors", name, assert_close, peer, *state_dicts(3000), rounds=15)
-    yield growth("ten times the leaves", state_dicts(3000), state_dicts(30000))
-
-
-def start_up():
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_it.py").write_text("def test_it(): pass")
-
-        def pytest(*args):
-            command = [sys.executable, "-m", "pytest", "-p", "no:randomly", *args]
-            return lambda: subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-
-        own, without = best_times(pytest(), pytest("-p", "no:mlnumerics"), rounds=40)
-    yield [
-        "pytest's start-up",
-        duration(own),
-        f"without us: {duration(without)}",
-        f"{1e3 * (own - without):+.0f} ms",
-        "",
-    ]
-
-
-def gradients():
-    x = torch.randn(4096, dtype=torch.float64, requires_grad=True)
-    both = check_grads, torch.autograd.gradcheck
-    yield race("gradient of a softmax of 4,096", "torch", *both, lambda x: x.softmax(-1), (x,), rounds=3)
-    for rows in (100, 1000):
-        check = functools.partial(check_grads, lambda x: x.softmax(-1), torch.randn(rows, 1000))
-        yield [
-            f"gradient of a softmax of {rows:,} x 1,000",
-            duration(*best_times(check, rounds=1)),
-            "",
-            "",
-            extra_memory(check),
-        ]
 
 
 def strategies():
@@ -140,20 +83,14 @@ def strategies():
     yield race("100 draws of 256 x 256", "Hypothesis", hundred(tensors((256, 256))), peer)
 
 
-def cuda():
-    for dtype in (torch.float32, torch.float16, torch.bfloat16) if available("cuda") else ():
-        for exponent in (16, 25, 28):
-            work = f"2^{exponent} {str(dtype).removeprefix('torch.')} on CUDA"
-            arrays = pair(1 << exponent, dtype, "cuda")
-            yield race(work, "torch", assert_close, torch.testing.assert_close, *arrays, number=10)
-
-
-def main():
+def tables():
     torch.manual_seed(0)
-    known = large, small, start_up, gradients, strategies, cuda, gpt2, checks, checks_at_ten_times
-    sections = [section for section in known if section.__name__ in sys.argv or not sys.argv[1:]]
-    print_table(["work", "ours", "peer", "ratio", "our extra memory"], (row for s in sections for row in s()))
-
-
-if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    return {
+        "comparisons": [HEADER, *large(), *small(), *strategies()],
+        "growth": [
+            ["`assert_close` on ten times the", "takes"],
+            growth("elements", pair(LARGE // 2), pair(LARGE * 5)),
+            growth("leaves", state_dicts(3000), state_dicts(30000)),
+        ],
+    }

@@ -1,4 +1,4 @@
-"""23 kernels in bfloat16, each right and with one bug of a kind that has shipped. Model-written, as are their labels."""
+"""23 kernels in bfloat16, each right and with one bug of a kind that has shipped. Model-written and model-labelled."""
 
 from functools import partial
 
