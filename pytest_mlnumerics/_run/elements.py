@@ -16,7 +16,7 @@ from .leaves import Leaf
 
 
 def same_bits(first: Leaf, second: Leaf) -> bool:
-    if first.shape != second.shape or first.dtype is not second.dtype:
+    if not _stored_alike(first, second):
         return False
     if first.is_on_host and second.is_on_host:
         return np.array_equal(_bits(first.data), _bits(second.data))
@@ -39,7 +39,7 @@ def differing_positions(first: Leaf, second: Leaf) -> Array:
 
 def difference(key: Key, actual: Leaf, expected: Leaf) -> Message | None:
     """How `actual` differs from `expected`, unless they are equal."""
-    if actual.shape != expected.shape or actual.dtype is not expected.dtype:
+    if not _stored_alike(actual, expected):
         return Difference.DTYPE_OR_SHAPE(
             key=key,
             dtype=actual.dtype,
@@ -118,6 +118,11 @@ def change(before: Leaf, after: Leaf) -> Leaf:
     step = wide_data(after.cast(before.dtype)) - wide_data(before.beside(after))
     xp = after.storage.xp
     return replace(after, data=xp.where(xp.isfinite(step), step, 0))
+
+
+def _stored_alike(first: Leaf, second: Leaf) -> bool:
+    """NumPy has no complex32, so an array that was built for such a leaf comes back as complex64."""
+    return first.shape == second.shape and first.dtype.numpy == second.dtype.numpy
 
 
 def _together(first: Leaf, second: Leaf) -> tuple[Leaf, Leaf]:

@@ -266,3 +266,8 @@ def test_gelu_has_another_kernel_for_another_layout_and_its_tail_cancels():
     assert check_contract(torch.nn.functional.gelu, x)
     with pytest.raises(AssertionError, match="layouts is broken"):
         check_contract(lambda x: torch.nn.functional.gelu(x, approximate="tanh" if x.is_contiguous() else "none"), x)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Casting complex values")
+def test_an_output_in_complex32_keeps_the_contract():
+    assert "inputs" in check_contract(lambda x: x.chalf(), torch.linspace(-1, 1, 6)).checked
