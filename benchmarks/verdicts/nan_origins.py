@@ -37,23 +37,29 @@ def our_verdict(function, x):
     return LOCATED if named and int(named[1]) == right_line(function) else NOT_LOCATED
 
 
+def run_in_debug_mode(framework, function, x):
+    if framework == "torch":
+        with torch.autograd.detect_anomaly():
+            function(x.clone().requires_grad_()).sum().backward()
+    else:
+        with jax.debug_nans(), jax.debug_infs():
+            jax.grad(lambda x: function(x).sum())(x)
+
+
 def peers_lines(framework, function, x):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            if framework == "torch":
-                with torch.autograd.detect_anomaly():
-                    function(x.clone().requires_grad_()).sum().backward()
-            else:
-                with jax.debug_nans(), jax.debug_infs():
-                    jax.grad(lambda x: function(x).sum())(x)
+            run_in_debug_mode(framework, function, x)
         except Exception as error:
-            frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == FILE]
-            texts = (
-                re.findall(rf'{Path(FILE).name}(?:", line |:)(\d+)', str(w))
-                for w in (error, *(c.message for c in caught))
-            )
-            return {frames[-1], *(int(lines[-1]) for lines in texts if lines)}
+            in_traceback = [
+                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == FILE
+            ]
+            lines = set(in_traceback[-1:])
+            for message in (error, *(warning.message for warning in caught)):
+                mentioned = re.findall(rf'{Path(FILE).name}(?:", line |:)(\d+)', str(message))
+                lines.update(map(int, mentioned[-1:]))
+            return lines
     return set()
 
 
