@@ -63,7 +63,7 @@ class Replay:
         self.seen[where] += 1
         # The peer would take the tolerance of the wider dtype, which nobody means.
         expected = expected.to(actual.dtype) if expected.is_complex() <= actual.is_complex() else expected
-        check = partial(assert_close, actual, expected, equal_nan=True)
+        check = partial(assert_close, actual, expected, equal_nan=True, check_dtype=False)
         peers = {"torch": partial(torch.testing.assert_close, actual, expected, equal_nan=True, check_dtype=False)}
         case(where, self.seen[where], expected=PASS, check=check, peers=peers)
 
