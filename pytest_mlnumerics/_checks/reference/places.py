@@ -63,7 +63,7 @@ def with_baselines(findings: Sequence[Finding]) -> list[Finding]:
 
     completed = []
     for finding in findings:
-        if finding.measurement and finding.key in baselines and _has_plain_cotangents(finding):
+        if finding.measurement and finding.key and finding.key in baselines and _has_plain_cotangents(finding):
             finding = replace(finding, measurement=replace(finding.measurement, baseline=baselines[finding.key]))
         completed.append(finding)
     return completed
