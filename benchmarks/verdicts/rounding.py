@@ -14,6 +14,7 @@ from pytest_mlnumerics import check_reference
 from ..harness.cases import FAIL, PASS, case
 from ..harness.tables import false_alarms, false_passes, grouped
 from ..subjects import adversarial_cases, hard_cases, held_out_cases, jax_cases, kernel_cases
+from ..subjects.compiled import as_kernel
 
 # Each set of cases with its number of seeds.
 SETS = {
@@ -23,6 +24,8 @@ SETS = {
     "in JAX": (jax_cases, 1),
     "held out": (held_out_cases, 2),
 }
+# The torch cases also run as compiled kernels, which take these dtypes beside their own.
+COMPILED = {"compiled, and takes float32": [torch.float32], "compiled for one dtype": []}
 BY_HAND = "by hand"
 
 
@@ -73,6 +76,16 @@ def declare(set_name, expected, f, reference, draw, dtypes=hard_cases.ALL):
             check = partial(check_reference, f, reference, args)
             peers = {BY_HAND: partial(by_hand, results, f, reference, tensors)}
             case(dtype, f"seed {seed}", expected=expected, check=check, peers=peers)
+            if module is not jax_cases:
+                for way, others in COMPILED.items():
+                    kernel = as_kernel(f, {dtype, *others})
+                    case(
+                        dtype,
+                        f"seed {seed}",
+                        way,
+                        expected=expected,
+                        check=partial(check_reference, kernel, reference, args),
+                    )
 
 
 def groups():

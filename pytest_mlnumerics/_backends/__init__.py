@@ -17,7 +17,7 @@ from .general.arrays import Backend, GeneralArrays, standard_backend
 from .labelled import is_labelled, open_labelled
 from .numpy.arrays import ARRAYS
 from .protocols import Arrays, Autodiff, Module, Runtime, State
-from .rounding import Rounder
+from .records import Recorder
 from .watching import Guard, Trace
 
 FRAMEWORKS = ("torch", "jax", "numpy")
@@ -50,8 +50,8 @@ def guard(framework: str) -> type[Guard]:
     return cast(type[Guard], _part(framework, "guard")) if framework == "torch" else Guard
 
 
-def rounder(framework: str) -> type[Rounder]:
-    return cast(type[Rounder], _part(framework, "rounding")) if framework in ("torch", "jax") else Rounder
+def recorder(framework: str) -> Recorder | None:
+    return cast(Recorder, _part(framework, "recording")) if framework in ("torch", "jax") else None
 
 
 def tracing(framework: str) -> Trace:
@@ -127,6 +127,10 @@ def module(value: Any) -> Module | None:
 
 def is_module(value: Any) -> bool:
     return any(state(name).is_module(value) for name in loaded())
+
+
+def is_generator(value: Any) -> bool:
+    return any(state(name).is_generator(value) for name in loaded())
 
 
 def _is_state(value: Any) -> bool:

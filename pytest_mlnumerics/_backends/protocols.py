@@ -36,6 +36,9 @@ class Storage(Protocol):
     def sum_of_squares(self, data: Any) -> float:
         """Of a flat real array, added up in float64 where the device has that."""
 
+    def row_norms(self, rows: Any) -> Array:
+        """The 2-norm of each row of a real matrix, in NumPy, added up in float64 where the device has that."""
+
     def host(self, data: Any) -> Array:
         """The values in NumPy, in a dtype at least as wide."""
 
@@ -256,6 +259,10 @@ class State:
         """A copy of one of this framework's random generators, or None for anything else."""
         return None
 
+    def generator_state(self, value: Any) -> Randomness | None:
+        """Note the state of one of this framework's random generators. None for anything else."""
+        return None
+
     def is_generator(self, value: Any) -> bool:
         """Whether `value` is a random generator, or a key."""
         return self.generator_copy(value) is not None
@@ -267,6 +274,10 @@ class State:
     def accelerators(self) -> list[str]:
         """Those that have been started, each of which has a global generator. A function may move its data there."""
         return []
+
+    def is_distributed(self) -> bool:
+        """Whether this process is one of several ranks, which must all call a function equally often."""
+        return False
 
     def randomness(self) -> Randomness:
         """Note the global random state."""

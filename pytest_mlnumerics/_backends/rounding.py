@@ -1,230 +1,181 @@
-"""Rounds the results of one operation at random, by the same rule in every framework. See docs/error-model.md."""
+"""Rounds the values of a replay at random, by the same rule in every framework. See docs/error-model.md."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import math
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
+from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
+from .operators import Family
 
-from .._core.dtypes import FLOAT32, FLOAT64, TF32, Array, DType, as_dtype, coarser
-from .._core.exceptions import Unsupported, attempt
-from .protocols import Flat
+# A random integer has this many values.
+DRAWS = 256
 
 _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must be able to flip whatever that can
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
-_OPERAND_SHARE = 0.5  # of that noise. The result gets all of it, and the operands only show what cancels
-_PRODUCT_SHARE = 0.35  # of that noise for each of two factors, which is as much as rounding their product
-_SUMS_OF_PRODUCTS = re.compile(r"(add|badd)?(b?mm|mv)|dot(_general)?|convolution(_backward)?|conv_general_dilated")
-_LUCKY = 32  # elements, which may all be exact by luck in one sample and not in the next
-_FIRST_LOOK = 1024  # elements, which nearly always show that an array is not in some dtype
-_SHORTEST_TABLE = 1 << 16  # of random numbers, so that two small operations rarely get the same ones
-
-
-class Exactness(enum.Enum):
-    EXACT = enum.auto()  # it selects, moves or doubles values
-    INEXACT = enum.auto()
-    CANCELS = enum.auto()  # it gives exact zeros, where another method would leave a residue
-    OPAQUE = enum.auto()  # it cannot be run in another dtype, to find out
-
-
-@dataclass(frozen=True, eq=False)
-class Rounding:
-    """How a series of samples is rounded. Every inexact operation gets the noise of its own dtype at least."""
-
-    dtype: DType = FLOAT64  # what an operation on the arguments is rounded to, if that is coarser than its own
-    pointwise: bool = True  # whether that holds for pointwise operations too
-    only: DType | None = None  # or only for the operations in this dtype
-    breaks_ties: bool = True  # either way, as another kernel may
-    narrow_attention: bool = False  # whether a fused attention rounds inside to its arguments' dtype, as kernels do
-    keeps_losses: bool = False  # whether a 16-bit operation keeps its own error, where that is more than a rounding
-    lossy: set[str] = field(default_factory=set)  # the operations that did
-    exactness: dict[tuple[int, str], Exactness] = field(default_factory=dict)  # found once for the whole series
-    sums: dict[tuple[int, str], Any] = field(default_factory=dict)  # as the last sample had them
-    seen: set[DType] = field(default_factory=set)  # the dtypes in which the function computed on its arguments
-
-    @property
-    def coarsest(self) -> DType:
-        """float8 is only stored, and computed with in 16 bits."""
-        return functools.reduce(coarser, (dtype for dtype in self.seen if not dtype.is_narrow), FLOAT64)
-
-    @property
-    def saw_sums_of_products(self) -> bool:
-        return any(_SUMS_OF_PRODUCTS.fullmatch(name) for _, name in self.exactness)
-
-    def rounds_products(self, operation: Operation) -> bool:
-        """A 16-bit kernel may multiply and then sum, or add two halves of the sum, where a matmul rounds only once."""
-        is_narrow = self.dtype.eps > FLOAT32.eps and self.pointwise and self.only is None
-        return is_narrow and not operation.is_constant and bool(_SUMS_OF_PRODUCTS.fullmatch(operation.name))
-
-
-class Operation(NamedTuple):
-    name: str
-    operands: Sequence[Any]  # the floating ones, as they were before it ran
-    rerun: Callable[[Sequence[Any], DType | None], Sequence[Any]]  # its results for other operands, in another dtype
-    is_pointwise: bool
-    is_constant: bool  # it depends on no floating argument, as a rotary table does not
-    is_ordering: bool = False  # its integer results say which operand is the largest, or in what order they come
-    is_opaque: bool = False
+_TERM_SHARE = 0.5  # of that noise. The result gets all of it, and the terms only show what cancels
+_FRACTION_BITS = (1 << 52) - 1  # of a float64
 
 
 def noise_of(dtype: DType) -> float:
-    """The largest relative move of a result in `dtype`."""
+    """The largest relative move of a value in `dtype`."""
     return _FLOAT64_NOISE if dtype.eps <= FLOAT64.eps else max(_NOISE * dtype.eps, _FLOAT32_NOISE)
 
 
-class Rounder:
-    """Takes one sample. This base class computes in NumPy, and sees no operations by itself."""
+class Role(enum.Enum):
+    """What a value is to the operator that makes or reads it."""
 
-    xp: Any = np
+    RESULT = enum.auto()
+    INPUT = enum.auto()  # an argument, a parameter or a cotangent
+    CONSTANT = enum.auto()  # any other array that the function did not compute
+    LITERAL = enum.auto()  # a number in a jaxpr, which was rounded when it was traced
+    FACTOR = enum.auto()  # an operand of a matmul
+    TERM = enum.auto()  # of a sum
+    CONTENDER = enum.auto()  # an operand of argmax, of sort or of their kin
+    INNER = enum.auto()  # a value inside a fused operator, which an eager one would round
 
-    def __init__(self, rounding: Rounding, seed: int) -> None:
-        self.rounding, self._count, self._rng = rounding, 0, np.random.default_rng(seed)
-        self._table: Any = np.zeros(0, np.float32)
 
-    def evaluate(self, function: Flat, arrays: Sequence[Any], constant: Sequence[bool]) -> list[Any]:
-        """`function(arrays)`, with each of its operations rounded."""
-        return function(arrays)
+class Site(NamedTuple):
+    """A place in a record at which a value may be rounded."""
 
-    def dtype_of(self, array: Any) -> DType:
-        return as_dtype(array.dtype)
+    role: Role
+    dtype: DType  # as recorded
+    varies: bool = True  # whether it depends on an input, as a rotary table does not
+    line: str | None = None
+    fingerprint: Hashable = None  # of a constant's values
+    is_pointwise: bool = False
 
-    def cast(self, array: Any, dtype: DType) -> Any:
-        return dtype.store(array)
 
-    def scaled(self, array: Any, factors: Array, noise: float) -> Any:
-        return array + array * (factors * noise)
+class Grid(NamedTuple):
+    """How to round the bits of a float64: add a random offset, and clear those under `step`."""
 
-    def moved(self, array: Any, noise: float) -> Any:
-        """Each element times a random factor within `noise` of 1. `array` has 32 bits or more."""
-        size = math.prod(array.shape)
-        if len(self._table) < size + _SHORTEST_TABLE // 2:  # drawing for each operation would take most of the time
-            self._table = self._rng.random(size + _SHORTEST_TABLE, np.float32) * 2 - 1
-        start = self._rng.integers(len(self._table) - size)
-        new = self.scaled(array, self._table[start : start + size].reshape(tuple(array.shape)), noise)
-        is_real = size and not self.dtype_of(array).is_complex
-        # A probability or a cosine stays one.
-        return new.clip(-1, 1) if is_real and array.max() <= 1 and array.min() >= -1 else new
+    step: Any = 1
+    lowest_offset: Any = 0
+    offset_per_draw: Any = 0
+    smallest_normal: Any = 0.0  # of float16, whose underflow matters
 
-    def rounded(self, operation: Operation, results: Sequence[Any]) -> list[Any]:
-        """What to go on with in place of `results`."""
-        self._count += 1
-        results, dtypes = list(results), [self.dtype_of(y) for y in results]
-        if operation.is_ordering:
-            other = (self.rounding.breaks_ties and self._near(operation, FLOAT64, FLOAT64)) or results
-            return [y if dtype.inexact else new for y, dtype, new in zip(results, dtypes, other, strict=True)]
-        floats = [index for index, dtype in enumerate(dtypes) if dtype.inexact and 0 not in results[index].shape]
-        if not floats:
-            return results
-        own, key = dtypes[floats[0]], (self._count, operation.name)
-        target = self._target(operation, own)
-        if not operation.is_constant:
-            self.rounding.seen.update(dtypes[index].part for index in floats)
-        if operation.name in ("sum", "reduce_sum") and self._is_residue(key, results[0]):
-            return [0 * results[0]]
-        exactness = self.rounding.exactness.get(key) or self._exactness(operation, own, target)
-        if exactness is not Exactness.EXACT or math.prod(results[0].shape) > _LUCKY:
-            self.rounding.exactness[key] = exactness
-        if exactness is Exactness.EXACT:
-            return results
-        near: Sequence[Any] | None = None
-        accumulator = None if exactness is Exactness.OPAQUE else FLOAT64 if target.part is FLOAT64 else FLOAT32
-        if exactness is Exactness.CANCELS or not operation.is_pointwise:
-            # Exact zeros hide the rounding of every step before, where another method has a residue.
-            share = 1.0 if exactness is Exactness.CANCELS else _OPERAND_SHARE
-            near = self._near(operation, target if target is not own else FLOAT64, accumulator, share)
-        elif own.eps > FLOAT32.eps:  # its result before it was rounded
-            near = self._near(operation, None, accumulator)
-        for index in floats:
-            is_alike = near is not None and near[index].shape == results[index].shape
-            exact = near[index] if near and is_alike else results[index]
-            if self.rounding.keeps_losses and self._is_lossy(results[index], exact):
-                self.rounding.lossy.add(operation.name)
-                exact = results[index]
-            results[index] = self._stored(exact, results[index], self._target(operation, dtypes[index]))
-        return results
+    @classmethod
+    def of(cls, dtype: DType, *, at_random: bool = True) -> Grid:
+        """In 16 bits a value goes to one of its two neighbours. In wider dtypes it goes further."""
+        step = max(round(dtype.eps / FLOAT64.eps), DRAWS)
+        smallest_normal = dtype.smallest_normal if dtype is FLOAT16 else 0.0
+        if not at_random:
+            return cls(step, step // 2, 0, smallest_normal)
+        steps = 1 if dtype.eps > FLOAT32.eps else 2 * math.ceil(1.25 * noise_of(dtype) / FLOAT64.eps / step) + 1
+        per_draw = steps * step // DRAWS
+        return cls(step, (per_draw - (steps - 1) * step) // 2, per_draw, smallest_normal)
 
-    def _is_residue(self, key: tuple[int, str], total: Any) -> bool:
-        """Half of the time, whether a sum is all noise. A kernel leaves it out, as it does the gradient of a softmax's
-        maximum, and then lacks the correction that the reference happens to get from it.
-        """
-        now = self.cast(total.reshape(-1)[:_FIRST_LOOK], self.dtype_of(total).in_precision(FLOAT32)) + 0
-        before, self.rounding.sums[key] = self.rounding.sums.get(key, now), now
-        is_noise = before.shape == now.shape and bool(abs(now - before).sum() > abs(now).sum() / 2)
-        return is_noise and bool(self._rng.integers(2))
 
-    def _is_lossy(self, result: Any, exact: Any) -> bool:
-        """Whether a 16-bit operation lost more than one rounding can, as it does if it sums in 16 bits."""
-        eps = self.dtype_of(result).eps
-        return eps > FLOAT32.eps and bool(abs(result - exact).sum() > eps / 2 * abs(exact).sum())
+@dataclass(frozen=True)
+class Rounding:
+    """How a sample is rounded. By default each result goes to its recorded dtype."""
 
-    def _target(self, operation: Operation, own: DType) -> DType:
-        rounding = self.rounding
-        is_spared = operation.is_constant or (operation.is_pointwise and not rounding.pointwise)
-        return own if is_spared or rounding.only not in (None, own.part) else coarser(own, rounding.dtype)
+    seed: int = 0
+    everything: DType = FLOAT64  # what depends on an input goes to this dtype, if that is coarser than its own
+    only: DType | None = None  # or only what was recorded in this dtype does
+    spares_pointwise: bool = False  # or only matmuls and their kin, as under autocast
+    factors: DType | None = None  # what the operands of a matmul go to
+    precision: DType | None = None  # what the caller allows inside a fused operator, if that is finer than its own
+    widened_to: DType | None = None  # what was recorded in a coarser dtype goes only to this one
+    breaks_ties: bool = True  # either way, as another kernel may
+    moves_inputs: DType | None = None  # by the noise of this dtype
+    moves_constants: frozenset[Hashable] = frozenset()  # by their own rounding. These are fingerprints
+    lines: frozenset[str | None] | None = None  # nothing but the results of these lines is rounded, and to nearest
 
-    def _exactness(self, operation: Operation, own: DType, target: DType) -> Exactness:
-        """An operation is exact if operands that `target` holds give results that it holds."""
-        if operation.is_opaque:
-            return Exactness.OPAQUE
-        grid = coarser(target, FLOAT32)  # nothing is wider than float64, so that is tried as float32 is
-        # An operand of another dtype stays as it is, since a cast is just where its rounding happens.
-        operands = [self._held(x, grid) if self.dtype_of(x) is own else x for x in operation.operands]
-        wide = FLOAT64 if grid.part is FLOAT32 else FLOAT32
-        found = attempt(operation.rerun, [self.cast(x, self.dtype_of(x).with_parts(wide)) for x in operands], wide)
-        if isinstance(found, Unsupported):
-            return Exactness.OPAQUE
-        floats = [y for y in found if self.dtype_of(y).inexact]
-        if not any(y.any() for y in floats):
-            return Exactness.CANCELS
-        return Exactness.EXACT if all(self._holds(y, grid) for y in floats) else Exactness.INEXACT
+    def grid(self, site: Site) -> Grid | None:
+        if self.lines is not None:
+            is_chosen = site.role is Role.RESULT and site.line in self.lines and site.dtype is not FLOAT64
+            return Grid.of(site.dtype, at_random=False) if is_chosen else None
+        dtype = self._rounded_to(site)
+        is_rounded_already = site.role in (Role.INPUT, Role.FACTOR) and dtype.eps <= site.dtype.eps
+        return None if is_rounded_already else Grid.of(dtype)
 
-    def _near(
-        self, operation: Operation, narrow: DType | None, accumulator: DType | None, share: float = 1.0
-    ) -> Sequence[Any] | None:
-        """The results in `accumulator`, for operands that are rounded to `narrow` if that does not hold them.
+    def noise(self, site: Site) -> float:
+        """The largest relative move of a value that is not rounded to a grid."""
+        if self.lines is not None or (site.role is Role.CONTENDER and not self.breaks_ties):
+            return 0.0
+        if site.role is Role.INPUT:
+            return noise_of(self.moves_inputs) if self.moves_inputs and site.varies else 0.0
+        if site.role in (Role.CONSTANT, Role.LITERAL):
+            # `1 - 0.999**step` magnifies the rounding of its literal, where Python would compute in float64.
+            is_magnified = site.role is Role.LITERAL and site.dtype is FLOAT32
+            return site.dtype.eps / 2 if is_magnified or site.fingerprint in self.moves_constants else 0.0
+        if site.role is Role.FACTOR:
+            # A 16-bit kernel may multiply and then sum, or add two halves of the sum, where a matmul rounds once.
+            rounds_products = self.everything.eps > FLOAT32.eps and site.varies
+            if rounds_products and self.only is None and not self.spares_pointwise:
+                return _TERM_SHARE * noise_of(self.everything)
+        if site.role is Role.INNER:
+            return noise_of(coarser(self._rounded_to(site), self.factors or FLOAT64))
+        return _TERM_SHARE * noise_of(self._rounded_to(site._replace(role=Role.RESULT)).in_precision(FLOAT32))
 
-        The others get `share` of an accumulator's noise, which shows where terms cancel inside the operation.
-        """
-        operands = []
-        for x in operation.operands:
-            own = self.dtype_of(x)
-            held = own.with_parts(accumulator or own.part)
-            if narrow is not None:
-                is_narrowed = narrow.eps > own.eps and not self._holds(x, narrow, 4 * _FLOAT32_NOISE)
-                noise = (
-                    noise_of(narrow) if is_narrowed else noise_of(coarser(own, narrow).in_precision(FLOAT32)) * share
-                )
-                if self.rounding.rounds_products(operation):
-                    noise = max(noise, noise_of(self.rounding.dtype) * _PRODUCT_SHARE)
-                x = self.moved(self.cast(x, held.in_precision(FLOAT32)), noise)
-            operands.append(self.cast(x, held))
-        found = attempt(operation.rerun, operands, accumulator)
-        return None if isinstance(found, Unsupported) else found
+    def _rounded_to(self, site: Site) -> DType:
+        own = site.dtype.in_precision(self.widened_to)
+        if site.role is Role.INNER:
+            own = own.in_precision(self.precision)
+        if site.role is Role.FACTOR:
+            return self.factors or own
+        is_spared = self.only not in (None, site.dtype) or (site.is_pointwise and self.spares_pointwise)
+        is_spared |= not site.varies and self.everything.eps > FLOAT32.eps
+        return own if is_spared else coarser(own, self.everything)
 
-    def _stored(self, exact: Any, result: Any, target: DType) -> Any:
-        own, wide = self.dtype_of(result), self.dtype_of(exact).in_precision(FLOAT32)
-        new = self.moved(self.cast(exact, wide), noise_of(target))
-        new = self.cast(new if target in (own, TF32) else self._held(new, target), own)
-        # Rounding makes no NaN and no overflow here.
-        if self.xp.isfinite(self.cast(new, wide).sum()):
-            return new
-        return self.xp.where(self.xp.isfinite(self.cast(new, wide)), new, result)
 
-    def _held(self, array: Any, grid: DType) -> Any:
-        """`array` with the nearest values that `grid` holds. TF32 has bfloat16's range, and is tried as that."""
-        own, grid = self.dtype_of(array), as_dtype("bfloat16") if grid is TF32 else grid.part
-        return array if grid.eps <= own.eps else self.cast(self.cast(array, own.with_parts(grid)), own)
+class Rounder(ABC):
+    """Rounds real float64 arrays. A subclass gives it a framework's operations and random numbers."""
 
-    def _holds(self, array: Any, grid: DType, rtol: float = 0.0) -> bool:
-        if math.prod(array.shape) > _FIRST_LOOK and not self._holds(array.reshape(-1)[:_FIRST_LOOK], grid, rtol):
-            return False
-        held = self._held(array, grid)
-        differs = abs(held - array) > rtol * abs(array) if rtol else held != array
-        return not differs.any() or not (differs & self.xp.isfinite(held)).any()
+    xp: Any
+
+    @abstractmethod
+    def rounded(self, array: Any, site: Site) -> Any:
+        """An element that the grid holds stays as it is, so an exact operation stays exact."""
+
+    @abstractmethod
+    def moved(self, array: Any, site: Site) -> Any:
+        """Each element times a random factor near 1. Counts and masks stay: a whole number moves only in a tie."""
+
+    def with_noise_in_operands(
+        self, family: Family, operands: Sequence[Any], sites: Sequence[Site], result: Site
+    ) -> list[Any]:
+        """The floating operands of an operator, as its kernel may read them. `sites` has one for each."""
+        if family not in (Family.MULTIPLIES, Family.SUMS):
+            return list(operands)
+        if family is Family.SUMS:
+            return [self.moved(x, result._replace(role=Role.TERM)) for x in operands]
+
+        # A matrix of weights is large, and moving the other factor moves each product just as well.
+        operands = [self.rounded(x, site._replace(role=Role.FACTOR)) for x, site in zip(operands, sites, strict=True)]
+        factors = range(len(operands))[-2:]
+        smaller = min(factors, key=lambda index: math.prod(operands[index].shape))
+        operands[smaller] = self.moved(operands[smaller], result._replace(role=Role.FACTOR))
+        return operands
+
+    def result(self, family: Family, array: Any, site: Site) -> Any:
+        if family in (Family.MOVES, Family.ORDERS) or site.dtype.is_narrow:
+            return array
+        array = self.rounded(array, site._replace(is_pointwise=family is Family.POINTWISE))
+        # A mean that 16 bits happen to hold cancels exactly, where a fused kernel is left with float32's residue.
+        leaves_residue = family is Family.SUMS and site.dtype.eps > FLOAT32.eps
+        return self.moved(array, site._replace(role=Role.TERM)) if leaves_residue else array
+
+    def _onto_grid(self, array: Any, grid: Grid, draws: Any, reinterpret: Callable[[Any, str], Any]) -> Any:
+        """No value crosses a power of two, so that a probability or a cosine stays one."""
+        bits = reinterpret(array, "int64")
+        moved = (bits + (draws * grid.offset_per_draw + grid.lowest_offset)) & -grid.step
+        moved = moved.clip(bits & ~_FRACTION_BITS, (bits + _FRACTION_BITS) & ~_FRACTION_BITS)
+        stays = ((bits & (grid.step - 1)) == 0) | (array != array)
+        return self.xp.where(stays, array, reinterpret(moved, "float64"))
+
+    def _subnormal_offset(self, array: Any, grid: Grid) -> Any:
+        """What lifts a subnormal number into the lowest binade, which has the same spacing."""
+        return self.xp.sign(array) * (abs(array) < grid.smallest_normal) * grid.smallest_normal
+
+    def _times_noise(self, array: Any, noise: Any, draws: Any, site: Site) -> Any:
+        """`draws` are floats here."""
+        moved = array + array * ((draws - (DRAWS - 1) / 2) * (2 * noise / DRAWS))
+        stays = abs(array) == math.inf if site.role is Role.CONTENDER else self.xp.round(array) == array
+        return self.xp.where(stays | ((abs(array) < 1) & (abs(moved) > 1)), array, moved)

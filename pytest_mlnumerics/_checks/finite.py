@@ -46,6 +46,7 @@ def check_finite(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> FiniteResult:
@@ -61,6 +62,7 @@ def check_finite(
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -68,7 +70,9 @@ def check_finite(
         A `FiniteResult`.
     """
     __tracebackhide__ = True
-    policy = make_policy("check_finite", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = make_policy(
+        "check_finite", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision, formula_rtol=formula_rtol
+    )
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:
         plan = make_plan(request)

@@ -13,18 +13,16 @@ import numpy as np
 
 from .._backends.numpy.storage import HOST
 from .._backends.protocols import Storage
-from .._compare.elements import as_numbers
 from .._core.blocks import sample_positions
 from .._core.dtypes import Array, widen
 from .._run.leaves import Leaf
+from .whole import Whole
 
 # A relative error this large is never rounding, and a match within it says nothing.
 GROSS_ERROR = 0.2
 # A statistic may be `factor` times this many standard errors. With the default factor of 2 that makes 3 standard
-# errors, which a correct result exceeds about once in 400 times.
+# errors, which a correct result exceeds about once in 400 times. Many results share that rate among them.
 STANDARD_ERRORS = 1.5
-# Two sets of errors count as correlated from this many standard errors, which chance exceeds under once in 700 times.
-CORRELATION_STANDARD_ERRORS = 3
 
 
 class Limits(NamedTuple):
@@ -34,6 +32,7 @@ class Limits(NamedTuple):
     rtol: float  # the default for the dtype
     gain: float | None  # the common factor that needs no explanation. None leaves out that test
     bias: float | None = None  # likewise the mean error, for `unbiased=True`
+    results: int = 1  # how many the comparison judges
 
 
 class Trend(enum.Enum):
@@ -76,7 +75,9 @@ class Budget:
         self.limits = limits
         self.size = truth.size
         self.is_measured = bool(limits.factor) or limits.bias is not None
-        self._largest = largest
+        self.whole: Whole | None = None  # the test of precision, if it is asked
+        self.judges_elements = True  # or else `whole` alone bounds them
+        self.largest = largest
 
         self.missed = truth.storage.positions(error.data > tolerance.data)
         self.error = error.take(self.missed)
@@ -103,6 +104,8 @@ class Budget:
         error = np.abs(sample.take(self.missed).astype(self._truth.dtype) - self._truth)
         np.maximum(self._worst_sampled, error, out=self._worst_sampled, where=error < np.inf)
         self._bounds = self._statistics = None
+        if self.whole:
+            self.whole.add(sample)
         if is_baseline:
             self._baseline_errors = self._errors_at_probes(sample)
         else:
@@ -110,6 +113,8 @@ class Budget:
 
     def bounds(self) -> Array:
         """The largest error that is allowed at each of the `missed` elements."""
+        if self.whole and not self.judges_elements:
+            return np.maximum(self.tolerance, self.whole.largest_allowed)
         if self._bounds is None:
             bounds = np.hypot(self.tolerance, self.limits.factor * self._worst_sampled)
             # Another method has its worst luck at other elements, so each may have the noise of the median element.
@@ -123,16 +128,18 @@ class Budget:
         return max(int(np.count_nonzero(self.error > self.bounds())) - self.limits.outliers, 0)
 
     def at_fault(self) -> Elements:
-        """The elements that are over their bounds or, if the result fails only as a whole, the probes."""
+        """The elements that are over their bounds, or else those of the rows that are, or else the probes."""
         is_over = self.error > self.bounds()
         if is_over.any():
             return Elements(self.missed[is_over], self._truth[is_over], self.error[is_over])
+        if self.whole and (rows := self.whole.rows_over()).size:
+            return Elements(*self.whole.elements_of(rows))
         return Elements(self._probes, self._probed_truth, np.abs(self._probed_errors))
 
     def misses(self) -> int:
         """How many elements and statistics fail. A statistic that is far past its limit counts for every probe."""
         failing = [statistic for statistic in self.statistics().values() if statistic.is_over]
-        count = self.elements_over() + len(failing)
+        count = self.elements_over() + len(failing) + (self.whole.misses() if self.whole else 0)
         if any(abs(statistic.value) > 4 * statistic.limit for statistic in failing):
             count += self._probes.size
         return count
@@ -178,7 +185,9 @@ class Budget:
             scatter, factor = self._baseline_errors - baseline * self._probed_truth, self.limits.factor
         else:
             scatter, factor = self._probed_errors, max(self.limits.factor, 2)
-        spread = max(np.ptp(sampled or [0]) / 2, STANDARD_ERRORS * np.linalg.norm(scatter * shares))
+        spread = max(
+            np.ptp(sampled or [0]) / 2, standard_errors(self.limits.results) * np.linalg.norm(scatter * shares)
+        )
         return Statistic(float(value), always_allowed + factor * float(spread), float(baseline))
 
     def rms_error(self) -> float:
@@ -197,17 +206,12 @@ class Budget:
     def median_rms_error_of_samples(self) -> float:
         return float(np.median([self._relative(errors) for errors in self._sample_errors] or [0]))
 
-    def follows_baseline(self) -> bool:
-        """Whether the result's errors are correlated with the baseline's."""
-        products = (self._probed_errors.conj() * self._baseline_errors).real
-        return bool(products.sum() > CORRELATION_STANDARD_ERRORS * np.linalg.norm(products))
-
     def is_smaller_than(self, sample: Leaf) -> bool:
         """Whether the truth, as a whole, is smaller than another result of the expected side."""
         return self._relative(self._probed_truth + self._errors_at_probes(sample)) > 1
 
     def _relative(self, errors: Array) -> float:
-        unit = self._largest or 1  # so that no square overflows
+        unit = self.largest or 1  # so that no square overflows
         error, size = float(np.linalg.norm(errors / unit)), float(np.linalg.norm(self._probed_truth / unit))
         if size:
             return error / size
@@ -215,8 +219,8 @@ class Budget:
 
     def _power(self, values: Any, truth: Any, storage: Storage) -> float:
         """The sum of squares without the masked elements, in units in which it cannot overflow."""
-        scaled = abs(values) * (abs(truth) <= self._largest)
-        scaled /= self._largest or 1
+        scaled = abs(values) * (abs(truth) <= self.largest)
+        scaled /= self.largest or 1
         return storage.sum_of_squares(scaled)
 
     def _outliers(self) -> Array:
@@ -236,26 +240,9 @@ class Budget:
         return worst
 
 
-class Choices:
-    """The budget of an integer result, such as an index. An element may be any value that a sample gave there."""
-
-    def __init__(self, actual: Leaf, truth: Leaf, missed: Array, outliers: int, is_measured: bool) -> None:
-        self.size = truth.size
-        self.is_measured = is_measured
-        self.missed = missed
-        self.matched = np.zeros(missed.size, bool)  # some sample gave the actual value
-        self.varies = np.zeros(missed.size, bool)  # some sample gave another value than the true one
-        self._actual = as_numbers(actual.take(missed))
-        self._truth = as_numbers(truth.take(missed))
-        self._outliers = outliers
-
-    def add(self, sample: Leaf, *, is_baseline: bool = False) -> None:
-        values = sample.take(self.missed)
-        self.matched |= values == self._actual
-        self.varies |= values != self._truth
-
-    def misses(self) -> int:
-        return max(int(np.count_nonzero(~self.matched)) - self._outliers, 0)
+def standard_errors(results: int) -> float:
+    """A normal tail falls as `exp(-z**2 / 2)`, and the default factor makes z twice this number."""
+    return math.sqrt(STANDARD_ERRORS**2 + math.log(results) / 2)
 
 
 def _probe_positions(truth: Leaf, largest: float) -> Array:

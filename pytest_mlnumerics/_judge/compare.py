@@ -1,52 +1,51 @@
-"""The one comparison of two runs: is each result as near to the expected one as the expected side's rounding allows?"""
+"""The one comparison of two runs. It asks whether their formula is the same, and whether the actual one is as precise.
+
+docs/error-model.md explains the method.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import TypeAlias
+from dataclasses import replace
 
-from .._core.dtypes import FLOAT32, DType
-from .._core.findings import Finding, Report, Verdict, inconclusive, wrong
+from .. import _backends
+from .._core.dtypes import FLOAT32
+from .._core.findings import Finding, Report, Verdict, wrong
 from .._core.keys import Key
-from .._report.words.common import Difference, Doubt
-from .._run.elements import difference, is_all_zero
-from .budget import GROSS_ERROR, Budget, Choices, Trend
+from .._core.tolerances import Tolerance
+from .._report.words.common import Checked
+from .._report.words.skips import Part, Why
+from .._run.elements import difference, same_bits, shifted
+from .._run.leaves import Leaf
 from .first_look import first_look
-from .measurement import Measurement
+from .formula import Formula, ask_formula
+from .measurement import Measurement, Test
+from .outcomes import finding_for, findings_for
 from .own_noise import sample_own_noise
 from .pairs import Agreement, Comparison, Pair
-from .policy import Policy, Samples
-from .reference_noise import sample_reference_noise
+from .policy import Policy
+from .precision import sample_precision
 from .sampling import Budgets, Sampler
-from .special_cases import explained_by_shared_sums, explained_by_ties, true_zeros
-from .tails import explained_by_tails
-
-# A correct kernel that rounds a few times where the reference does not has an RMS error within this many eps.
-FEW_ROUNDINGS = 4
-
-_Outcome: TypeAlias = Verdict | Doubt  # OK, WRONG, or the reason for which the comparison cannot tell
+from .sides import Side
+from .truth import Truth, exact_truth
 
 
 def compare(pair: Pair, policy: Policy) -> Report:
-    """A finding for each of the pair's keys, and a skip for any sample that could not be taken.
-
-    It runs only the expected side, and only if a result misses its tolerance.
-    """
+    """A finding for each of the pair's keys, and a skip for any question or sample that was not possible."""
     __tracebackhide__ = True
     keys = list(pair.actual if pair.keys is None else pair.keys)
-    findings = {}
+    report, comparison, findings = Report(), Comparison(pair, policy), {}
     for key in keys:
         if pair.agreement is Agreement.BITWISE or pair.actual[key].shape != pair.expected[key].shape:
             findings[key] = _compare_bits(key, pair)
 
-    report, comparison = Report(), Comparison(pair, policy)
-    pending = [key for key in keys if key not in findings]
-    for samples in policy.samples:
-        sampler = Sampler(rounds_operations=samples is Samples.THOROUGH)
-        findings |= _compare_values(pending, comparison, sampler)
-        pending = [key for key in pending if findings[key].verdict is not Verdict.OK]
-        report.skips += sampler.skips
+    sampler, pending = Sampler(), [key for key in keys if key not in findings]
+    if pending and pair.is_reference:
+        findings |= _against_a_reference(pending, comparison, sampler, report)
+    elif pending:
+        findings |= _against_itself(pending, comparison, sampler, report)
     report.findings = [findings[key] for key in keys]
+    report.skips += sampler.skips
     return report
 
 
@@ -56,101 +55,137 @@ def _compare_bits(key: Key, pair: Pair) -> Finding:
     return Finding(Verdict.OK, key=key, reason=pair.reason)
 
 
-def _compare_values(keys: Collection[Key], comparison: Comparison, sampler: Sampler) -> dict[Key, Finding]:
+def _against_a_reference(
+    keys: Collection[Key], comparison: Comparison, sampler: Sampler, report: Report
+) -> dict[Key, Finding]:
     __tracebackhide__ = True
-    measurements = {key: first_look(key, comparison) for key in keys}
-    budgets: Budgets = {}
-    for key, measurement in measurements.items():
+    truth = exact_truth(Side(comparison.pair.expected, keys), keys, sampler)
+    asked = [key for key in keys if _has_a_formula(key, comparison)]
+    # Ranks must all call f equally often, whatever their results are.
+    if not any(_backends.state(name).is_distributed() for name in _backends.loaded()):
+        stored = truth.as_stored(truth.leaves)
+        asked = [key for key in asked if not _shows_its_formula(key, stored[key], comparison)]
+    return _two_questions(keys, asked, comparison, truth, report)
+
+
+def _against_itself(
+    keys: Collection[Key], comparison: Comparison, sampler: Sampler, report: Report
+) -> dict[Key, Finding]:
+    """Without complete records of both runs there is no truth, and the expected run must stand for it."""
+    __tracebackhide__ = True
+    pair = comparison.pair
+    asked = [key for key in keys if _has_a_formula(key, comparison)]
+    asked = [key for key in asked if not _shows_its_formula(key, pair.expected[key], comparison)]
+    asked = [key for key in asked if not same_bits(pair.actual[key], pair.expected[key])]
+    expected = Side(pair.expected, keys)
+    asked = [key for key in asked if expected.gap(key) is None]
+    actual = Side(pair.actual, asked, pair.loss_scale)
+    exact = expected.exact([key for key in asked if actual.gap(key) is None])
+
+    findings = {}
+    truth = Truth(expected, exact, pair.expected.run, sampler, pair.shifts_positions)
+    if exact and comparison.is_symmetric:
+        findings = _two_questions(list(exact), list(exact), comparison, truth, report)
+    elif exact:  # autocast has said how it rounds, which the plain run's budget must be told
+        findings = _wrong_formula(ask_formula(list(exact), comparison, actual, truth), comparison)
+
+    truth = replace(truth, leaves=dict(pair.expected))
+    measurements = {
+        key: _measure(key, comparison.actual(key), pair.expected[key], Test.ELEMENTS, comparison)
+        for key in keys
+        if key not in findings
+    }
+    sample_own_noise(_open_budgets(measurements), comparison, truth)
+    return findings | findings_for(measurements, {}, comparison, truth)
+
+
+def _has_a_formula(key: Key, comparison: Comparison) -> bool:
+    """A tolerance that the user has set replaces both questions."""
+    actual = comparison.actual(key)
+    is_default = actual.dtype.inexact and comparison.allowance(actual).is_default and bool(comparison.policy.factor)
+    return is_default and comparison.pair.agreement is Agreement.ROUNDING
+
+
+def _shows_its_formula(key: Key, truth: Leaf, comparison: Comparison) -> bool:
+    """Whether a real result of 32 bits or more is itself as near to the truth as a formula must be."""
+    actual = comparison.actual(key)
+    allowance = comparison.allowance(actual)
+    if allowance.dtype.eps > FLOAT32.eps or comparison.formula_rtol < allowance.tolerance.rtol:
+        return False
+    budget = first_look(key, actual, truth, allowance, comparison, Test.ELEMENTS).budget
+    return budget is not None and not budget.misses()
+
+
+def _two_questions(
+    keys: Collection[Key], asked: Collection[Key], comparison: Comparison, truth: Truth, report: Report
+) -> dict[Key, Finding]:
+    """The formula is `asked` of some of the keys. A wrong one makes it pointless to ask more of any of those."""
+    __tracebackhide__ = True
+    pair = comparison.pair
+    formula = ask_formula(asked, comparison, Side(pair.actual, asked), truth) if asked else Formula()
+    _note_how_sharply(formula, comparison, report)
+    findings = _wrong_formula(formula, comparison)
+
+    measurements, stored = {}, truth.as_stored(truth.leaves)
+    for key in keys:
+        if key not in findings:
+            measurements[key] = _measure_real_result(key, stored[key], formula, comparison, truth)
+    del formula  # it holds all of the actual side in float64
+    needs_precision = sample_precision(_open_budgets(measurements), comparison, truth)
+    return findings | findings_for(measurements, needs_precision, comparison, truth)
+
+
+def _wrong_formula(formula: Formula, comparison: Comparison) -> dict[Key, Finding]:
+    findings = {}
+    for key in formula.ours if formula.wrong else ():
+        verdict = Verdict.WRONG if key in formula.wrong else Verdict.OK
+        measurement = formula.measurements.get(key)
+        if measurement is not None:
+            measurement = replace(measurement, run_in=formula.run_in.get(key))
+        findings[key] = finding_for(key, verdict, measurement, comparison.pair)
+    return findings
+
+
+def _measure_real_result(key: Key, true: Leaf, formula: Formula, comparison: Comparison, truth: Truth) -> Measurement:
+    """Unless replays have settled its formula, each element is judged too."""
+    actual, expected = comparison.actual(key), comparison.pair.expected
+    test = Test.WHOLE if key in formula.settled else Test.WHOLE | Test.ELEMENTS
+    is_approximation = comparison.policy.formula_rtol is not None and key in formula.ours
+    if is_approximation:  # what the caller allows the formula is no loss of precision
+        actual = replace(shifted(actual, formula.ours[key], truth.leaves[key]), dtype=actual.dtype)
+
+    measurement = _measure(key, actual, true, test, comparison, has_formula=key in formula.ours)
+    if key in formula.ours:
+        measurement = replace(measurement, formula_rtol=comparison.formula_rtol)
+    if expected.run.dtype is None or comparison.is_symmetric:
+        measurement = replace(measurement, baseline=expected[key])
         if measurement.budget and measurement.budget.is_measured and measurement.budget.misses():
-            budgets[key] = measurement.budget
-
-    narrowed: dict[Key, DType] = {}
-    if budgets and comparison.pair.is_reference:
-        narrowed = sample_reference_noise(budgets, comparison, sampler)
-    elif budgets:
-        sample_own_noise(budgets, comparison, sampler)
-
-    outcomes = {key: _outcome(measurements[key], narrowed.get(key), comparison) for key in keys}
-    if budgets:
-        _apply_special_cases(outcomes, measurements, budgets, comparison, sampler)
-    return {key: _finding(key, outcomes[key], measurements[key].with_final_figures(), comparison.pair) for key in keys}
+            measurement.budget.add(expected[key], is_baseline=True)
+    return measurement
 
 
-def _outcome(measurement: Measurement, narrowed: DType | None, comparison: Comparison) -> _Outcome:
-    """`narrowed` is set if the budget has needed samples that round to that dtype where the reference does not."""
-    budget = measurement.budget
-    if budget is None:
-        return Verdict.WRONG
-    if isinstance(budget, Choices):
-        return _outcome_of_integers(budget, narrowed)
-    if budget.elements_over():
-        return Verdict.WRONG
-
-    statistics = budget.statistics()
-    if failing := [statistic for statistic in statistics.values() if statistic.is_over]:
-        factor = comparison.policy.factor
-        is_shared = all(abs(each.value) <= each.limit + factor * abs(each.baseline) for each in failing)
-        # No bias of the reference excuses a result that has lost everything.
-        return Doubt.SHARED_BIAS if is_shared and not is_all_zero(measurement.actual) else Verdict.WRONG
-    if measurement.has_undefined:
-        return Doubt.UNDEFINED
-    if not budget.limits.factor or not budget.missed.size:
-        return Verdict.OK
-
-    gain = statistics.get(Trend.GAIN)
-    hides_gain = gain and gain.limit >= GROSS_ERROR and abs(gain.value) > FEW_ROUNDINGS * comparison.working_dtype.eps
-    if budget.rms_error() > GROSS_ERROR or hides_gain:
-        return Doubt.ILL_CONDITIONED
-    if narrowed and not comparison.precision and budget.rms_error() > FEW_ROUNDINGS * narrowed.eps:
-        return Doubt.NARROW_ROUNDING
-    return Verdict.OK
+def _measure(
+    key: Key, actual: Leaf, expected: Leaf, test: Test, comparison: Comparison, *, has_formula: bool = False
+) -> Measurement:
+    allowance = comparison.allowance(actual)
+    if not allowance.is_default:
+        test = Test.ELEMENTS
+    elif (formula_rtol := comparison.policy.formula_rtol) and not has_formula:
+        # What is formula and what is rounding cannot be told apart here, so the result may be off by both.
+        rtol = allowance.tolerance.rtol + formula_rtol
+        allowance, test = allowance._replace(tolerance=Tolerance(rtol, source="formula_rtol")), Test.ELEMENTS
+    return first_look(key, actual, expected, allowance, comparison, test)
 
 
-def _outcome_of_integers(choices: Choices, narrowed: DType | None) -> _Outcome:
-    if choices.misses():
-        return Doubt.TIE if (choices.matched | choices.varies).all() else Verdict.WRONG
-    if narrowed and choices.missed.size > GROSS_ERROR * choices.size:
-        return Doubt.NARROW_ROUNDING
-    return Verdict.OK
+def _open_budgets(measurements: Mapping[Key, Measurement]) -> Budgets:
+    return {key: each.budget for key, each in measurements.items() if each.budget and each.budget.is_measured}
 
 
-def _apply_special_cases(
-    outcomes: dict[Key, _Outcome],
-    measurements: Mapping[Key, Measurement],
-    budgets: Budgets,
-    comparison: Comparison,
-    sampler: Sampler,
-) -> None:
-    pair, dtype = comparison.pair, comparison.working_dtype
-    run = pair.expected.run
-
-    def floats_that_are(outcome: _Outcome) -> dict[Key, Budget]:
-        return {key: each for key, each in budgets.items() if outcomes[key] is outcome and isinstance(each, Budget)}
-
-    if pair.baseline and dtype.eps > FLOAT32.eps:
-        suspects = floats_that_are(Verdict.WRONG)
-        for key in explained_by_shared_sums(suspects, run, sampler):
-            if suspects[key].rms_error() <= FEW_ROUNDINGS * dtype.eps:
-                outcomes[key] = _outcome(measurements[key], None, comparison)
-            else:  # so large a loss could hide a fault, such as a lost row
-                outcomes[key] = Doubt.SHARED_BIAS
-
-    still_wrong = {key: budget for key, budget in budgets.items() if outcomes[key] is Verdict.WRONG}
-    if pair.is_reference and all(key.is_derivative for key in still_wrong):
-        outcomes.update(dict.fromkeys(explained_by_ties(still_wrong, run, sampler), Doubt.TIE))
-
-    suspects = floats_that_are(Verdict.WRONG)
-    doubts_tails = comparison.policy.doubts_tails and not comparison.precision
-    if doubts_tails and all(budget.limits.factor for budget in suspects.values()):
-        outcomes.update(dict.fromkeys(explained_by_tails(suspects, run, dtype, sampler), Doubt.TAIL))
-
-    outcomes.update(dict.fromkeys(true_zeros(floats_that_are(Doubt.ILL_CONDITIONED), run, sampler), Verdict.OK))
-
-
-def _finding(key: Key, outcome: _Outcome, measurement: Measurement, pair: Pair) -> Finding:
-    if outcome is Verdict.OK:
-        return Finding(Verdict.OK, key=key, reason=pair.reason, measurement=measurement)
-    if isinstance(outcome, Doubt):
-        return inconclusive(outcome(), key=key, reason=pair.reason, measurement=measurement, pair=pair)
-    problem = Difference.NOT_CLOSE(key=key, measurement=measurement)
-    return wrong(problem, key=key, reason=pair.reason, measurement=measurement, pair=pair)
+def _note_how_sharply(formula: Formula, comparison: Comparison, report: Report) -> None:
+    """Say so where 16-bit arguments have left the formula less sharply checked than a replay would."""
+    if comparison.working_dtype.eps <= FLOAT32.eps or not comparison.pair.is_reference:
+        return
+    if any(formula.run_in.get(key) is FLOAT32 for key in formula.ours):
+        report.checked.append(Checked.FORMULA_IN_FLOAT32())
+    if formula.is_out_of_reach:
+        report.skip(Part.FORMULA(), Why.FORMULA_IS_OUT_OF_REACH(dtype=comparison.working_dtype))

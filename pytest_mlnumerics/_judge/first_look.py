@@ -15,28 +15,34 @@ from .._core.keys import Key
 from .._core.tolerances import Tolerance, default_rtol
 from .._run.elements import differing_positions
 from .._run.leaves import Leaf
-from .budget import Budget, Choices, Limits
-from .measurement import Measurement
+from .budget import Budget, Limits
+from .choices import Choices
+from .measurement import Measurement, Test
 from .pairs import Allowance, Comparison
+from .whole import Floor, Floors, Whole
+
+# A row's RMS error needs no explanation up to this many eps of the row.
+ROW_EPS = 4
 
 
-def first_look(key: Key, comparison: Comparison) -> Measurement:
+def first_look(
+    key: Key, actual: Leaf, expected: Leaf, allowance: Allowance, comparison: Comparison, test: Test
+) -> Measurement:
     """A measurement whose budget has no samples yet."""
-    actual, expected = comparison.actual(key), comparison.pair.expected[key]
-    allowance = comparison.allowance(actual)
     if not actual.dtype.inexact:
         return _measure_integers(actual, expected, allowance, comparison)
 
     actual = actual.cast(actual.dtype)  # the data of a change are still wide
     if allowance.tolerance.ulps is not None:  # only NumPy counts ULPs
         actual = actual.on_host()
+    exact = expected
     expected = _rounded_like(actual, expected, saturates=comparison.policy.autocast is not None)
     closeness = comparison.policy.closeness
     equal_nan = closeness is None or closeness.equal_nan  # a function that is compared with itself may return NaN
 
     xp = actual.storage.xp
     values, truth = actual.computable().reshape(-1), expected.computable().reshape(-1)
-    has_undefined = has_wrong_special = False
+    has_undefined, has_wrong_special, is_finite = False, False, None
     if not math.isfinite(abs(values.sum() + truth.sum())):
         is_undefined = xp.isnan(truth) & xp.isfinite(values)
         if key.is_derivative and is_undefined.any():  # a number is not wrong there
@@ -50,8 +56,33 @@ def first_look(key: Key, comparison: Comparison) -> Measurement:
     rule = Rule.of(expected.view(), allowance.dtype, allowance.tolerance, equal_nan, measured=True)
     if has_wrong_special:
         return Measurement(actual, expected, rule, None, used=math.inf)
-    budget, used, resolution = _measure_floats(actual, values, truth, rule, allowance, comparison)
-    return Measurement(actual, expected, rule, budget, used, resolution, has_undefined)
+    budget, used, resolution = _measure_floats(actual, values, truth, rule, allowance, comparison, test)
+    if Test.WHOLE in test and actual.size and budget.limits.factor:
+        budget.whole = _whole(replace(actual, data=values), exact, is_finite, budget, rule)
+        budget.judges_elements = Test.ELEMENTS in test
+    return Measurement(actual, expected, rule, budget, used, resolution, has_undefined, test=test)
+
+
+def _whole(actual: Leaf, exact: Leaf, is_finite: Any, budget: Budget, rule: Rule) -> Whole:
+    """`actual` is flat. In 16 bits only one rounding needs no explanation, and in wider dtypes the tolerance."""
+    dtype = actual.dtype.in_precision(FLOAT32)
+    data = exact.cast(dtype).beside(actual).data.reshape(-1)
+    actual, truth = replace(actual, dtype=dtype), replace(actual, data=data, dtype=dtype)
+
+    ignored = ~(abs(data) <= budget.largest * (1 + rule.dtype.eps))
+    if is_finite is not None:
+        ignored |= ~is_finite
+    if budget.limits.outliers:
+        ignored[budget.missed[np.argsort(-budget.error)[: budget.limits.outliers]]] = True
+
+    tolerance = Floor(rule.tolerance.rtol, max(rule.atol, dtype.smallest_normal))
+    floors = Floors(tolerance, tolerance, tolerance)
+    if (eps := rule.dtype.eps) > FLOAT32.eps:
+        typical = rule.scale or 0.0
+        least = max(default_rtol(FLOAT32) * typical, rule.dtype.subnormal, FLOAT32.smallest_normal)
+        floors = Floors(Floor(eps, least), Floor(ROW_EPS * eps, least), Floor(ROW_EPS * eps, least + eps * typical))
+    ignored = ignored if ignored.any() else None
+    return Whole(actual, truth, ignored, budget.largest, floors, budget.limits.factor, shape=exact.shape)
 
 
 def _rounded_like(actual: Leaf, expected: Leaf, *, saturates: bool) -> Leaf:
@@ -66,7 +97,7 @@ def _rounded_like(actual: Leaf, expected: Leaf, *, saturates: bool) -> Leaf:
 
 
 def _measure_floats(
-    like: Leaf, values: Any, truth: Any, rule: Rule, allowance: Allowance, comparison: Comparison
+    like: Leaf, values: Any, truth: Any, rule: Rule, allowance: Allowance, comparison: Comparison, test: Test
 ) -> tuple[Budget, float, float]:
     """The budget of two flat and finite arrays, the share of the tolerance that they use, and its resolution."""
     if rule.tolerance.ulps is None:
@@ -87,6 +118,8 @@ def _measure_floats(
         resolution = float((rule.allowed(at_largest) * rule.unit(at_largest))[0]) / largest
 
     limits = _limits(like.size, resolution, allowance, comparison)
+    if test is Test.FORMULA:
+        limits = limits._replace(unlucky=like.size, rtol=rule.tolerance.rtol, gain=resolution, bias=None)
     if largest <= flushed:
         limits = limits._replace(gain=None)
     budget = Budget(leaves[0], leaves[1], leaves[2], leaves[3], largest, limits)
@@ -110,6 +143,7 @@ def _limits(size: int, resolution: float, allowance: Allowance, comparison: Comp
         gain=gain if allowance.is_measured else None,
         # Rounding to nearest has a bias of the order of eps squared.
         bias=allowance.dtype.eps / 64 if policy.unbiased else None,
+        results=len(comparison.pair.keys or comparison.pair.actual),
     )
 
 

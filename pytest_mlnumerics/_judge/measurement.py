@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .._compare.elements import Rule
+from .._compare.scale import typical_magnitude
 from .._core.blocks import sample_positions
-from .._core.dtypes import Array, widen
+from .._core.dtypes import Array, DType, widen
 from .._run.leaves import Leaf
-from .budget import GROSS_ERROR, Budget, Choices, Trend
+from .budget import GROSS_ERROR, Budget, Trend
+from .choices import Choices
+
+
+class Test(enum.Flag):
+    """How a result is judged."""
+
+    FORMULA = enum.auto()  # each element of a wide run, within `formula_rtol`
+    WHOLE = enum.auto()  # the precision of the real result and of its rows
+    ELEMENTS = enum.auto()  # each element of the real result, within its tolerance and its own noise
 
 
 class WorstElement(NamedTuple):
@@ -32,6 +43,9 @@ class Measurement:
     resolution: float = 0.0  # the smallest common factor that would fail
     has_undefined: bool = False  # whether an expected derivative is NaN where the actual one is a number
     baseline: Leaf | None = None  # the reference's result in the arguments' own dtypes, for a report
+    test: Test = Test.ELEMENTS
+    run_in: DType | None = None  # if a formula is judged by a real run and not by a replay, the dtype of that run
+    formula_rtol: float | None = None  # within which the formula of this real result has passed
 
     def with_final_figures(self) -> Measurement:
         """With `used` and `resolution` as they are after sampling."""
@@ -42,10 +56,18 @@ class Measurement:
             return self
 
         used = float((budget.error / budget.bounds()).max()) if budget.missed.size else self.used
-        gain = budget.statistics().get(Trend.GAIN)
-        if gain is None or not 0 < gain.limit < GROSS_ERROR:
-            return replace(self, used=used)
-        return replace(self, used=max(used, abs(gain.value) / gain.limit), resolution=max(self.resolution, gain.limit))
+        if budget.whole:
+            used = max(used if budget.judges_elements else 0.0, budget.whole.used())
+        resolution, gain = self.resolution, budget.statistics().get(Trend.GAIN)
+        if gain is not None and 0 < gain.limit < GROSS_ERROR:
+            used, resolution = max(used, abs(gain.value) / gain.limit), max(resolution, gain.limit)
+        if self.formula_rtol is not None and not budget.judges_elements:
+            resolution = 2 * self.formula_rtol  # of an element, and of a typical one
+        return replace(self, used=used, resolution=resolution)
+
+    @property
+    def typical(self) -> float:
+        return typical_magnitude(self.expected.view(), measured=True)
 
     def wrong_elements(self) -> Array:
         """Their row-major positions. For a result that is wrong only as a whole, those with the largest errors."""

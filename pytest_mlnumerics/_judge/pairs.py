@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from .._core.dtypes import DType, coarser
+from .._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, coarser
 from .._core.keys import Key
 from .._core.messages import Message
-from .._core.tolerances import Tolerance, amount_for, resolve
+from .._core.tolerances import Tolerance, amount_for, default_rtol, resolve
 from .._run.leaves import Leaf, coarsest
 from .._run.runs import Results
 from .policy import Policy
 
-Baseline: TypeAlias = Callable[[Collection[Key]], Mapping[Key, Leaf]]
+# By default two formulas may differ by this many eps of the arguments' dtype. In bfloat16 that admits a constant that
+# is typed to four digits, or a polynomial `exp2`.
+FORMULA_EPS = 1 / 32
 
 
 class Agreement(enum.Enum):
-    ROUNDING = enum.auto()  # within the dtype's default tolerance, plus the rounding that samples show
+    ROUNDING = enum.auto()  # the same formula, and as precise
+    ELEMENTS = enum.auto()  # each element within the dtype's default tolerance, plus the rounding that samples show
     LAST_BIT = enum.auto()  # within one eps, plus the same. It is for runs that make the same operations
     BITWISE = enum.auto()
 
@@ -28,13 +31,13 @@ class Agreement(enum.Enum):
 @dataclass(frozen=True, eq=False)
 class Pair:
     actual: Results
-    expected: Results  # only this side is sampled, so that a downcast on the other side cannot excuse itself
+    expected: Results  # only its rounding sets a budget, so that a downcast on the other side cannot excuse itself
     reason: Message | None = None  # what sets the actual run apart, as in "in a second call"
     keys: Collection[Key] | None = None  # by default, all that `actual` has
     agreement: Agreement = Agreement.ROUNDING
 
     is_reference: bool = False  # whether the expected side is another function
-    baseline: Baseline | None = None  # gives the reference's results in the arguments' own dtypes
+    loss_scale: float = 1.0  # the actual run has its cotangents multiplied by this, and its gradients were divided
     shifts_positions: bool = False  # whether the two runs read other entries of a table of positions
 
     @property
@@ -47,6 +50,11 @@ class Allowance(NamedTuple):
     dtype: DType  # whose rounding the tolerance is meant for
     tolerance: Tolerance
     is_measured: bool = True  # or else the tolerance is the whole budget
+
+    @property
+    def is_default(self) -> bool:
+        """Whether nobody has set a tolerance, which would replace both questions."""
+        return self.is_measured and not self.dtype.is_narrow and self.tolerance == Tolerance(default_rtol(self.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +84,19 @@ class Comparison:
         if precision and self.is_symmetric and precision.eps <= self.working_dtype.eps:
             return None  # the expected side rounds that much by itself
         return precision
+
+    @property
+    def accumulator(self) -> DType:
+        """What any kernel may compute in, whatever the expected side does."""
+        return FLOAT64 if self.working_dtype.eps <= FLOAT64.eps else FLOAT32
+
+    @property
+    def formula_rtol(self) -> float:
+        if self.policy.formula_rtol is not None:
+            return self.policy.formula_rtol
+        dtype = coarser(self.working_dtype, self.precision or FLOAT64)
+        eps = as_dtype("bfloat16").eps if dtype.is_narrow else dtype.eps  # float8 is only stored
+        return max(FORMULA_EPS * eps, default_rtol(dtype.in_precision(FLOAT32)))
 
     def actual(self, key: Key) -> Leaf:
         """A result that is narrower than its twin is held to the twin's dtype."""

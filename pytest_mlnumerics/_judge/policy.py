@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +15,6 @@ from .._report.words.common import Title
 DEFAULT_FACTOR = 2.0
 
 
-class Samples(enum.Enum):
-    THOROUGH = enum.auto()  # each operation is rounded at random
-    CHEAP = enum.auto()  # only the inputs move, which shows less noise in a tenth of the time
-
-
 @dataclass(frozen=True)
 class Policy:
     check: str
@@ -28,6 +22,7 @@ class Policy:
     grads: bool | None = None
     seed: int = 0
     precision: DType | None = None  # what the function may round to inside
+    formula_rtol: float | None = None  # by how much the two formulas may differ
 
     # Only the reference checks have `closeness`, so tolerance markers, hooks and ini options reach no other check.
     closeness: Options | None = None
@@ -40,7 +35,6 @@ class Policy:
     atol: Amount = None
 
     doubts_tails: bool = False  # whether digits that are lost in a function's tail are inconclusive, and not wrong
-    samples: tuple[Samples, ...] = (Samples.THOROUGH,)  # each kind is tried on what those before it have not passed
 
 
 def make_policy(
@@ -51,6 +45,7 @@ def make_policy(
     grads: Any = None,
     wrt: Any = None,
     precision: Any = None,
+    formula_rtol: Any = None,
     factor: Any = DEFAULT_FACTOR,
     unbiased: Any = False,
     autocast: DType | None = None,
@@ -68,6 +63,7 @@ def make_policy(
         grads=checked_grads(grads, wrt),
         seed=checked_int("seed", seed, 0),
         precision=as_precision(precision),
+        formula_rtol=None if formula_rtol is None else checked_number("formula_rtol", formula_rtol),
         factor=checked_number("factor", factor),
         unbiased=checked_flag("unbiased", unbiased),
         autocast=autocast,

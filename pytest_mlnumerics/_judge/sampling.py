@@ -1,12 +1,10 @@
-"""Runs the expected side again with random rounding, until its budgets explain the errors or clearly never will."""
+"""Takes samples of the expected side's rounding, until its budgets explain the errors or clearly never will."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
-from .. import _backends
-from .._backends.protocols import Flat
 from .._backends.rounding import Rounding
 from .._core.exceptions import Unsupported, attempt
 from .._core.findings import Skip
@@ -15,9 +13,11 @@ from .._core.messages import Message
 from .._report.words.skips import Part, Why
 from .._run.checking import work_done
 from .._run.leaves import Leaf
-from .._run.runner import Interpreter, execute
+from .._run.runner import execute
 from .._run.runs import Run
-from .budget import Budget, Choices
+from .budget import Budget
+from .choices import Choices
+from .sides import Side
 
 Budgets: TypeAlias = dict[Key, Budget | Choices]
 Sample: TypeAlias = Mapping[Key, Leaf]
@@ -29,6 +29,8 @@ MAX_SAMPLES = 32
 # stopped falling. A few misses are given more time, since each may be a ReLU whose input lies within rounding of
 # zero. One sample in three flips that, so 16 samples miss it about once in 650 times.
 HOPELESS_MISSES = {2: 1024, 4: 256, 8: 16, 16: 0}
+# Among this many results, some have such luck, so a few misses get all the samples.
+MANY_RESULTS = 8
 # Doubling the samples more than halves the misses that noise causes. Misses that keep this share have stopped falling.
 STALLED_SHARE = 0.75
 # Keep sampling while every error is within this multiple of its bound. Doubling the samples typically raises a bound
@@ -39,26 +41,28 @@ KEEP_SAMPLING_RATIO = 1.25
 class Sampler:
     """Takes the samples of one comparison, and keeps a skip for each kind that it could not take."""
 
-    def __init__(self, *, rounds_operations: bool = True) -> None:
-        self._rounds_operations = rounds_operations
+    def __init__(self) -> None:
         self.skips: list[Skip] = []
 
-    def take(self, run: Run, keys: Collection[Key], rounding: Rounding | None, seed: int) -> Sample:
-        """Without a `rounding`, the run is made as it is. A run that raises gives no results."""
-        work_done["samples"] += 1
-        rounded = None
-        if rounding is not None and self._rounds_operations:
-            rounded = attempt(execute, run, keys, interpreter=_rounding_interpreter(run, rounding, seed))
-            if not isinstance(rounded, Unsupported):
-                return self._noting_missing(keys, rounded)
+    def take(self, run: Run, keys: Collection[Key]) -> Sample:
+        """A real run. One that raises gives no results."""
+        return self._attempt(keys, execute, run, keys)
 
-        plain = attempt(execute, run, keys)
-        if isinstance(plain, Unsupported):
-            self._skip(Part.SAMPLES(), Why.SAMPLE_RAISES(error=plain))
+    def replay(self, side: Side, keys: Collection[Key], rounding: Rounding) -> Sample:
+        return self._attempt(keys, side.rounded, keys, rounding)
+
+    def _attempt(self, keys: Collection[Key], sample: Callable[..., Sample], *arguments: object) -> Sample:
+        if not keys:
             return {}
-        if rounded is not None:
-            self._skip(Part.ROUNDING_INSIDE(), Why.CANNOT_ROUND(error=rounded))
-        return self._noting_missing(keys, plain)
+        work_done["samples"] += 1
+        results = attempt(sample, *arguments)
+        if isinstance(results, Unsupported):
+            self.skip(Part.SAMPLES(), Why.SAMPLE_RAISES(error=results))
+            return {}
+        for key in keys:
+            if key not in results:
+                self.skip(Part.SAMPLES(), Why.SAMPLE_CHANGES_SHAPE(key=key))
+        return results
 
     def fill(self, budgets: Budgets, series: Series) -> Budgets:
         """Add samples to `budgets`, and return those that still miss.
@@ -84,51 +88,30 @@ class Sampler:
     def fits(self, key: Key, sample: Sample, budget: Budget | Choices) -> bool:
         """Whether `sample` has that result in its usual size, which may depend on the values."""
         if key not in sample:
-            return False  # `take` has noted why
+            return False  # `_attempt` has noted why
         if sample[key].size != budget.size:
-            self._skip(Part.SAMPLES(), Why.SAMPLE_CHANGES_SHAPE(key=key))
+            self.skip(Part.SAMPLES(), Why.SAMPLE_CHANGES_SHAPE(key=key))
             return False
         return True
 
-    def _noting_missing(self, keys: Collection[Key], sample: Sample) -> Sample:
-        for key in keys:
-            if key not in sample:
-                self._skip(Part.SAMPLES(), Why.SAMPLE_CHANGES_SHAPE(key=key))
-        return sample
-
-    def _skip(self, part: Message, why: Message) -> None:
+    def skip(self, part: Message, why: Message) -> None:
         if all(skip.part != part for skip in self.skips):
             self.skips.append(Skip(part, why))
 
 
-def observed_rounding(run: Run, keys: Collection[Key], sampler: Sampler) -> Rounding:
-    """It holds the dtypes to which the function is seen to round what depends on its arguments."""
-    rounding = Rounding()
-    sampler.take(run, keys, rounding, 0)
-    return rounding
-
-
-def _rounding_interpreter(run: Run, rounding: Rounding, seed: int) -> Interpreter:
-    rounder = _backends.rounder(run.program.framework)(rounding, seed)
-    is_constant = [leaf.role == "buffer" or not leaf.dtype.inexact for leaf in run.program.leaves]
-
-    def interpreter(function: Flat, arrays: Sequence[Any]) -> list[Any]:
-        __tracebackhide__ = True
-        vectors = len(arrays) - len(is_constant)
-        return rounder.evaluate(function, arrays, is_constant + [False] * vectors)
-
-    return interpreter
-
-
 def _is_hopeless(budget: Budget | Choices, samples: int, misses: int, earlier_misses: int) -> bool:
     if samples not in HOPELESS_MISSES:
+        return False
+    if isinstance(budget, Budget) and budget.limits.results >= MANY_RESULTS and misses <= HOPELESS_MISSES[8]:
         return False
     has_stalled = misses > max(HOPELESS_MISSES[samples], STALLED_SHARE * earlier_misses)
     return has_stalled and not _is_nearly_explained(budget)
 
 
 def _is_nearly_explained(budget: Budget | Choices) -> bool:
-    """Whether no statistic fails, and each element misses by so little that more samples may still explain it."""
-    if not isinstance(budget, Budget) or budget.misses() > budget.elements_over():
+    """Whether no statistic fails, and all else misses by so little that more samples may still explain it."""
+    if not isinstance(budget, Budget) or any(statistic.is_over for statistic in budget.statistics().values()):
+        return False
+    if budget.whole and budget.whole.used() > KEEP_SAMPLING_RATIO:
         return False
     return bool((budget.error <= KEEP_SAMPLING_RATIO * budget.bounds()).all())

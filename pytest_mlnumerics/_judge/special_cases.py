@@ -3,60 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from .._backends.rounding import Rounding
 from .._core.dtypes import FLOAT32, FLOAT64
 from .._core.keys import Key
-from .._run.leaves import Leaf
 from .._run.perturbing import with_noise
-from .._run.runs import Run
 from .budget import GROSS_ERROR, Budget
-from .reference_noise import LUCKY_SAMPLES
-from .sampling import Budgets, Sample, Sampler
+from .sampling import Budgets, Sample
+from .truth import Truth
 
 # A float32 result that is off by this share has not lost digits to rounding. It is the residue of a true zero.
 RESIDUE_ERROR = GROSS_ERROR / 4
+# A result of few elements may stay where it is by luck, so it gets this many samples.
+LUCKY_SAMPLES = 8
 
 
-def explained_by_shared_sums(budgets: Mapping[Key, Budget], run: Run, sampler: Sampler) -> set[Key]:
-    """The results whose errors come from a sum in 16 bits that f shares with the reference, as in torch's layer norm.
-
-    Their errors must be correlated with the reference's. Otherwise a float32 sum could lose a row and pass.
-    """
-    correlated: Budgets = {key: budget for key, budget in budgets.items() if budget.follows_baseline()}
-    if not correlated:
-        return set()
-    run, rounding = replace(run, dtype=None), Rounding(keeps_losses=True)
-    sampler.take(run, correlated, rounding, 0)
-    if not rounding.lossy:
-        return set()
-    missing = sampler.fill(correlated, lambda keys, seed: sampler.take(run, keys, rounding, seed))
-    return correlated.keys() - missing.keys()
-
-
-def explained_by_ties(budgets: Budgets, run: Run, sampler: Sampler) -> set[Key]:
+def explained_by_ties(budgets: Budgets, truth: Truth) -> set[Key]:
     """The derivatives that differ only where arguments lie exactly on a kink, so that any slope is a convention."""
+    __tracebackhide__ = True
 
     def off_the_kinks(keys: Collection[Key], seed: int) -> Sample:
-        return sampler.take(with_noise(run, FLOAT32, seed, moves_zeros=True), keys, None, seed)
+        return truth.sampler.take(with_noise(truth.wide_run(keys), FLOAT32, seed, moves_zeros=True), keys)
 
-    return budgets.keys() - sampler.fill(budgets, off_the_kinks).keys()
+    return budgets.keys() - truth.sampler.fill(budgets, off_the_kinks).keys()
 
 
-def true_zeros(budgets: Mapping[Key, Budget], run: Run, sampler: Sampler) -> set[Key]:
+def true_zeros(budgets: Mapping[Key, Budget], truth: Truth) -> set[Key]:
     """The results that are zero except for the truth's own rounding, and the derivatives that even float32 loses."""
+    __tracebackhide__ = True
     zeros = {key for key, budget in budgets.items() if budget.is_zero}
-    in_float32 = replace(run, dtype=FLOAT32) if run.dtype else run
-    shared_rounding = Rounding(breaks_ties=False)
-    for seed in range(LUCKY_SAMPLES):
-        rounding = shared_rounding if seed else None  # a plain run is nearly always enough
-        sample: dict[Key, Leaf] = {}
-        if derivatives := {key for key in budgets.keys() - zeros if key.is_derivative}:
-            sample.update(sampler.take(in_float32, derivatives, rounding, seed))
-        if others := budgets.keys() - zeros - derivatives:
-            sample.update(sampler.take(with_noise(run, FLOAT64, seed), others, rounding, seed))
-        for key, budget in budgets.items():
-            if sampler.fits(key, sample, budget) and budget.rms_error_of(sample[key]) > RESIDUE_ERROR:
-                zeros.add(key)
+    for seed in range(1, LUCKY_SAMPLES + 1):
+        derivatives = {key for key in budgets.keys() - zeros if key.is_derivative}
+        for keys, dtype in (derivatives, FLOAT32), (budgets.keys() - zeros - derivatives, FLOAT64):
+            sample = truth.sample(keys, Rounding(seed, everything=dtype, widened_to=dtype, breaks_ties=False))
+            fitting = (key for key in keys if truth.sampler.fits(key, sample, budgets[key]))
+            zeros |= {key for key in fitting if budgets[key].rms_error_of(sample[key]) > RESIDUE_ERROR}
     return zeros

@@ -36,7 +36,7 @@ def explained_by_tails(budgets: Mapping[Key, Budget], run: Run, dtype: DType, sa
     for halvings in range(1, MAX_HALVINGS + 1):
         if not growing:
             break
-        sample = sampler.take(with_arguments_scaled(run, 0.5**halvings), set(growing), None, 0)
+        sample = sampler.take(with_arguments_scaled(run, 0.5**halvings), set(growing))
         for key in list(growing):
             before, fault = growing.pop(key), faults[key]
             if not sampler.fits(key, sample, budgets[key]):

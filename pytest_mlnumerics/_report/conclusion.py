@@ -14,7 +14,7 @@ from .._core.errors import InconclusiveCheck
 from .._core.findings import Finding, Location, Report, Stop
 from .._core.messages import Message
 from .._core.results import CheckResult
-from .._judge.hints import precision_hint, quantisation_hint
+from .._judge.hints import explanation, quantisation_hint
 from .._judge.policy import Policy
 from .._run.checking import running_check
 from .measurements import views_of
@@ -90,7 +90,7 @@ def _comparison_parts(
     problem = failure.problem
     if failure.is_wrong:
         problem = Difference.WRONG_RESULTS(count=len(report.wrong), total=len(report.findings))
-    hints = [*precision_hint(report.wrong, policy), *quantisation_hint(report.wrong)]
+    hints = [*explanation(report.wrong or report.not_passed, policy), *quantisation_hint(report.wrong)]
     if report.location.layer:  # nearly every row of the table would be wrong, and say nothing
         return problem, [Reference.WRONG_IN_MODEL(names=report.wrong), *hints], []
     worst = (report.wrong or report.not_passed)[:RESULTS_IN_DETAIL]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.dtypes import FLOAT32, FLOAT64, Array, largest_finite, widen
+from .._core.blocks import sample_positions
+from .._core.dtypes import FLOAT32, FLOAT64, Array, finite_size, largest_finite, widen
 from .._core.keys import Key
 from .._core.messages import Message
 from .._report.words.common import Difference
@@ -110,12 +111,30 @@ def largest_distance(first: Leaf, second: Leaf) -> float:
     return _largest(first.storage.xp.where(_differing(first, second), distances, 0))
 
 
+def rms_size(leaf: Leaf) -> float:
+    """Over the usual sample of its finite elements."""
+    return _rms(widen(leaf.take(sample_positions(leaf.size))))
+
+
+def rms_distance(first: Leaf, second: Leaf) -> float:
+    """Over the usual sample of the elements that are finite in both."""
+    positions = sample_positions(first.size)
+    return _rms(widen(first.take(positions)) - widen(second.take(positions)))
+
+
+def shifted(leaf: Leaf, start: Leaf, end: Leaf) -> Leaf:
+    """`leaf`, moved by as much as leads from `start` to `end` wherever both are finite. It is wide."""
+    shift = wide_data(end.beside(leaf)) - wide_data(start.beside(leaf))
+    xp = leaf.storage.xp
+    return replace(leaf, data=wide_data(leaf) + xp.where(xp.isfinite(shift), shift, 0), dtype=leaf.dtype.widened)
+
+
 def change(before: Leaf, after: Leaf) -> Leaf:
     """What a call added to an argument. An optimizer's step may be far under the tolerance of the weights.
 
     The data stay wide, since a small step would not survive rounding to `after`'s dtype.
     """
-    step = wide_data(after.cast(before.dtype)) - wide_data(before.beside(after))
+    step = wide_data(after) - wide_data(before.beside(after))
     xp = after.storage.xp
     return replace(after, data=xp.where(xp.isfinite(step), step, 0))
 
@@ -141,6 +160,12 @@ def _largest(sizes: Any) -> float:
         return 0.0
     largest = float(sizes.max())
     return math.inf if math.isnan(largest) else largest
+
+
+def _rms(values: Array) -> float:
+    sizes = finite_size(values)
+    unit = sizes.max(initial=0)
+    return float(unit * np.sqrt(np.mean((sizes / unit) ** 2))) if unit else 0.0
 
 
 def _bits(values: Array) -> Array:

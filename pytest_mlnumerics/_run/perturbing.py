@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._backends.rounding import Rounder, Rounding, noise_of
-from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType, widen
+from .._backends.rounding import noise_of
+from .._core.dtypes import FLOAT32, FLOAT64, TF32, Array, DType, widen
 from .leaves import Leaf
 from .runs import Run
 
@@ -18,7 +18,7 @@ def with_noise(run: Run, dtype: DType, seed: int, *, moves_zeros: bool = False) 
     An array that is wider than float32 moves by its own rounding, unless `dtype` has 16 bits. With `moves_zeros`,
     zeros move too, which takes them off a kink.
     """
-    rounder, rng = Rounder(Rounding(), seed), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     is_16_bit = dtype.eps > FLOAT32.eps
 
     def move(leaf: Leaf) -> Leaf:
@@ -26,7 +26,7 @@ def with_noise(run: Run, dtype: DType, seed: int, *, moves_zeros: bool = False) 
             return leaf
         noise = noise_of(dtype if is_16_bit or dtype.eps <= leaf.dtype.eps else leaf.dtype)
         values = leaf.dtype.in_precision(FLOAT32 if noise > FLOAT32.eps else FLOAT64).store(leaf.values)
-        moved = np.asarray(rounder.moved(values, noise))
+        moved = _moved(values, noise, rng)
         if moves_zeros and (zeros := values == 0).any():
             lowest = -1 if (values.real < 0).any() else 0  # an array without negative values gets none
             moved[zeros] = noise * rng.uniform(lowest, 1, zeros.sum())
@@ -49,11 +49,11 @@ def with_tables_rounded_anew(moved: Run, original: Run, seed: int) -> Run:
 
     A table of positions in 16 bits has another rounding error at each position, and keeps it when it is widened.
     """
-    rounder = Rounder(Rounding(), seed)
+    rng = np.random.default_rng(seed)
     inputs = []
     for before, leaf in zip(original.program.inputs, moved.program.inputs, strict=True):
         if leaf.role == "buffer" and leaf.dtype is not before.dtype:
-            leaf = replace(leaf, data=rounder.moved(leaf.values, noise_of(before.dtype)))
+            leaf = replace(leaf, data=_moved(leaf.values, noise_of(before.dtype), rng))
         inputs.append(leaf)
     return replace(moved, program=replace(moved.program, inputs=tuple(inputs)))
 
@@ -66,6 +66,11 @@ def with_arguments_scaled(run: Run, factor: float) -> Run:
             leaf = replace(leaf, data=leaf.dtype.store(widen(leaf.values) * factor), original=None)
         inputs.append(leaf)
     return replace(run, program=replace(run.program, inputs=tuple(inputs)))
+
+
+def _moved(values: Array, noise: float, rng: np.random.Generator) -> Array:
+    factors = rng.random(values.shape, np.float32) * 2 - 1
+    return np.asarray(values + values * (factors * noise))
 
 
 def _is_mask(leaf: Leaf) -> bool:

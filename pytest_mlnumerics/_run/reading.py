@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._backends import NUMPY, owner
 from .._core.findings import Stop, wrong
 from .._core.keys import Key, Kind
 from .._report.words.common import Backward
-from .elements import same_bits
+from .elements import change, picked, same_bits
 from .leaves import Leaf
 from .passes import Passes
 from .runs import Run
@@ -65,3 +66,21 @@ def conjugated(run: Run, key: Key, leaf: Leaf) -> Leaf:
     if key.kind is Kind.GRADIENT and leaf.dtype.is_complex:
         return replace(leaf, data=run.program.autodiff.conjugate(leaf.values))
     return leaf
+
+
+def source_of(key: Key) -> Key:
+    """The array of a run from which a result is read."""
+    return Key(Kind.WRITTEN, key.name) if key.kind is Kind.CHANGE else key
+
+
+def as_wanted(run: Run, made: Mapping[Key, Leaf], keys: Collection[Key]) -> dict[Key, Leaf]:
+    """Those of `keys` that can be read from the arrays that a run has made."""
+    before = {leaf.name: leaf for leaf in run.program.leaves}
+    leaves = {}
+    for key in keys:
+        leaf = made.get(source_of(key))
+        if leaf is None or (key.kind is Kind.CHANGE and key.name not in before):
+            continue
+        leaf = change(before[key.name], leaf) if key.kind is Kind.CHANGE else conjugated(run, key, leaf)
+        leaves[key] = picked(leaf, run.picks[key]) if key in run.picks else leaf
+    return leaves

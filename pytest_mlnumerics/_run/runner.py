@@ -15,16 +15,16 @@ import numpy as np
 
 from .. import _backends
 from .._backends.protocols import Flat
+from .._backends.records import Record
 from .._backends.watching import Guard
 from .._core.errors import DeviceFault
 from .._core.exceptions import is_device_fault
 from .._core.keys import Key, Kind
 from .checking import current_run
-from .elements import change, picked
 from .guarding import Guarding, MemoryWatch
 from .leaves import Leaf
 from .passes import Passes
-from .reading import changed_arguments, conjugated, read_derivative
+from .reading import as_wanted, changed_arguments, conjugated, read_derivative, source_of
 from .runs import Mode, Results, Run, keyed
 
 # Calls a function on a list of arrays, while it watches or changes the function's operations.
@@ -55,8 +55,6 @@ def execute(
     # A differentiated run shows neither its integer outputs nor its writes.
     if missing := [key for key in keys if key not in leaves]:
         leaves |= _wanted_results(run.without_derivative(), missing, interpreter)
-    for key in leaves.keys() & run.picks.keys():
-        leaves[key] = picked(leaves[key], run.picks[key])
     return Results(run, leaves)
 
 
@@ -142,11 +140,34 @@ class Execution:
         return replace(self.results, run=run, leaves={**self.results, **gradients}, unconnected=unconnected)
 
 
-def _wanted_results(run: Run, keys: Collection[Key], interpreter: Interpreter | None) -> dict[Key, Leaf]:
-    """Both passes as one function of arrays, which an interpreter can trace. Values are read only afterwards."""
+def record(run: Run, keys: Collection[Key]) -> tuple[Record | None, list[Key]]:
+    """The record of a run, if its framework has those, and the key of each of its results."""
     __tracebackhide__ = True
     program = run.program
-    wanted = {Key(Kind.WRITTEN, key.name) if key.kind is Kind.CHANGE else key for key in keys}
+    if (recorder := _backends.recorder(program.framework)) is None:
+        return None, []
+    both_passes, produced = _as_one_function(run, keys)
+    with session(run):
+        arrays = [*_inputs(run), *_cotangents(run), *_tangents(run)]
+        stored_as = [leaf.dtype if leaf.role == "buffer" or not leaf.dtype.inexact else None for leaf in program.leaves]
+        stored_as += [None] * (len(arrays) - len(stored_as))
+        return recorder(both_passes, arrays, stored_as), produced
+
+
+def _wanted_results(run: Run, keys: Collection[Key], interpreter: Interpreter | None) -> dict[Key, Leaf]:
+    __tracebackhide__ = True
+    both_passes, produced = _as_one_function(run, keys)
+    with session(run):
+        arrays = [*_inputs(run), *_cotangents(run), *_tangents(run)]
+        returned = interpreter(both_passes, arrays) if interpreter else both_passes(arrays)
+        leaves = {key: Leaf.of_result(key.name, array) for key, array in zip(produced, returned, strict=True)}
+    return as_wanted(run, leaves, keys)
+
+
+def _as_one_function(run: Run, keys: Collection[Key]) -> tuple[Flat, list[Key]]:
+    """Both passes as a function of arrays that reads no values, and a list that each call fills with its keys."""
+    program = run.program
+    wanted = set(map(source_of, keys))
     produced: list[Key] = []
 
     def both_passes(arrays: Sequence[Any]) -> list[Any]:
@@ -157,22 +178,13 @@ def _wanted_results(run: Run, keys: Collection[Key], interpreter: Interpreter | 
         made |= {Key(Kind.WRITTEN, name): array for name, array in passes.arguments_after().items()}
         if run.mode is Mode.REVERSE:
             cotangents = dict(zip(run.vectors, vectors, strict=True))
-            gradients = passes.backward([cotangents[name] for name in passes.outputs])
+            gradients = passes.backward([cotangents.get(name) for name in passes.outputs])
             for index, (key, gradient) in zip(program.checked, gradients.items(), strict=True):
                 made[key] = program.autodiff.zeros_like(inputs[index]) if gradient is None else gradient
         produced[:] = [key for key in made if key in wanted]
         return [made[key] for key in produced]
 
-    with session(run):
-        arrays = [*_inputs(run), *_cotangents(run), *_tangents(run)]
-        returned = interpreter(both_passes, arrays) if interpreter else both_passes(arrays)
-        leaves = {key: Leaf.of_result(key.name, array) for key, array in zip(produced, returned, strict=True)}
-
-    for before in program.leaves:
-        key, written = Key(Kind.CHANGE, before.name), Key(Kind.WRITTEN, before.name)
-        if key in keys and written in leaves:
-            leaves[key] = change(before, leaves[written])
-    return {key: conjugated(run, key, leaf) for key, leaf in leaves.items() if key in keys}
+    return both_passes, produced
 
 
 def _inputs(run: Run) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._backends.protocols import Randomness
 from .._core.dtypes import Array, DType
@@ -13,6 +13,9 @@ from .._core.keys import Key, Kind
 from .._core.messages import Message
 from .leaves import Leaf
 from .program import Program
+
+if TYPE_CHECKING:
+    from .recording import Recording
 
 
 class Mode(enum.Enum):
@@ -77,6 +80,8 @@ class Results(Mapping[Key, Leaf]):
     differentiable: frozenset[str] = frozenset()  # the outputs that have a gradient
     unconnected: frozenset[str] = frozenset()  # the inputs to which no path leads, as far as the framework tells
     memory: MemoryLog = field(default_factory=MemoryLog)
+    # The records that comparisons have made, by run and mode. A check may compare the same results several times.
+    recordings: dict[tuple[Run, Mode], Recording] = field(default_factory=dict)
 
     def __getitem__(self, key: Key) -> Leaf:
         return self.leaves[key]

@@ -14,7 +14,7 @@ MARKERS = (
         preset: The source of the defaults: "scaled", "exact", "torch" or "jax".
         check_dtype: Whether dtypes must match. If they may differ, the coarser one sets the tolerance.
     """,
-    """gradcheck(order=1, modes=None, atol=None, rtol=None, eps=None, *, seed=0, precision=None):
+    """gradcheck(order=1, modes=None, atol=None, rtol=None, eps=None, *, seed=0, precision=None, formula_rtol=None):
     Run `check_grads` on the `(f, args)` that the test returns. The test fails if it checks nothing.
 
         @pytest.mark.gradcheck(order=2)
@@ -27,6 +27,7 @@ MARKERS = (
         eps: A fixed step for the finite differences. By default it is chosen.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
     """,
     """devices(*names, framework=None):
     Parametrize the argument `device`. A device that the machine lacks is skipped.

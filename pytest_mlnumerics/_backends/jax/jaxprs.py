@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ..._core.exceptions import Unsupported, attempt, call_user
+from ..._core.exceptions import call_user
+from ..._core.frames import first_users
 from ..protocols import Flat
 
 _CALLS = (
@@ -31,28 +32,8 @@ class Evaluator(ABC):
     def primitive(self, equation: Any, inputs: list[Value], calls: tuple[Any, ...]) -> list[Value]: ...
 
     def trace(self, function: Flat, inputs: Sequence[Value]) -> list[Value]:
-        """Only the floating inputs are traced, since the others may decide shapes and branches."""
-        traced = [index for index, x in enumerate(inputs) if is_floating(x.array)]
-
-        def of_traced(*arrays: Any) -> list[Any]:
-            merged = {index: x.array for index, x in enumerate(inputs)} | dict(zip(traced, arrays, strict=True))
-            return function(list(merged.values()))
-
-        closed = call_user(jax.make_jaxpr(of_traced), *(inputs[index].array for index in traced))
+        closed, traced = jaxpr_of(function, [x.array for x in inputs])
         return self._run(closed, [inputs[index] for index in traced], ())
-
-    def in_shards(self, equation: Any, inputs: Sequence[Value], calls: tuple[Any, ...]) -> list[Value] | None:
-        """Evaluate a shard_map's body, in which arrays are tracers. None if it branches on their values."""
-        params, tags = equation.params, tags_of(inputs)
-        if "in_specs" not in params:  # before JAX 0.6.1
-            return None
-
-        def body(*shards: Any) -> tuple[Any, ...]:
-            return tuple(y.array for y in self._run(params["jaxpr"], [Value(x, tags) for x in shards], calls))
-
-        options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-        found = attempt(call_user, jax.shard_map(body, **options), *(x.array for x in inputs))
-        return None if isinstance(found, Unsupported) else [Value(y, tags) for y in found]
 
     def _run(self, closed: Any, inputs: Sequence[Value], calls: tuple[Any, ...]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -97,6 +78,31 @@ class Evaluator(ABC):
             state, steps[step] = found[:carried], found[carried:]
         columns = zip(*(steps[step] for step in sorted(steps)), strict=True)
         return state + [Value(jnp.stack([x.array for x in column]), tags_of(column)) for column in columns]
+
+
+def jaxpr_of(function: Flat, arrays: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The jaxpr, and which arrays it takes. Only floats are traced, since others may decide shapes and branches."""
+    traced = [index for index, array in enumerate(arrays) if is_floating(array)]
+
+    def of_traced(*tracers: Any) -> list[Any]:
+        return function(list((dict(enumerate(arrays)) | dict(zip(traced, tracers, strict=True))).values()))
+
+    return call_user(jax.make_jaxpr(of_traced), *(arrays[index] for index in traced)), traced
+
+
+def place_of(equations: Sequence[Any]) -> tuple[str | None, str | None]:
+    """The user's innermost line, and the name of the function of JAX's own that it calls, if any."""
+    line = None
+    for equation in equations:
+        traceback = equation.source_info.traceback
+        line = (
+            first_users((frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ())) or line
+        )
+        if (inner := called_jaxpr(equation)) is not None and "name" in equation.params:
+            source = str(getattr(getattr(inner, "jaxpr", inner).debug_info, "func_src_info", ""))
+            if "/jax/" in source.replace("\\", "/"):  # its trace is cached, with the lines of an earlier caller
+                return line, equation.params["name"].strip("_")
+    return line, None
 
 
 def called_jaxpr(equation: Any) -> Any:

@@ -8,10 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.frames import first_users
 from ..protocols import Flat
 from ..watching import Observer, Operation, Origins, Site
-from .jaxprs import Evaluator, Value, bind, called_jaxpr, is_floating, tags_of
+from .jaxprs import Evaluator, Value, bind, is_floating, place_of, tags_of
 
 
 def trace(
@@ -32,27 +31,12 @@ class _Tracing(Evaluator):
             if _is_bad(result):
                 operands = [np.asarray(x.array) for x in inputs if is_floating(x.array)]
                 operands += [equation.params["y"]] if name == "integer_pow" else []
-                line, within = _place((*calls, equation))
+                line, within = place_of((*calls, equation))
                 operation = Operation(self._count, name, Site(line), operands, np.asarray(result), within or name)
                 origins, heals = self._observer(operation, tags_of([x for x in inputs if _is_bad(x.array)]))
                 result = jnp.nan_to_num(result, nan=1.0, posinf=1.0, neginf=-1.0) if heals else result
             found.append(Value(result, origins))
         return found
-
-
-def _place(equations: Sequence[Any]) -> tuple[str | None, str | None]:
-    """The user's innermost line, and the name of the function of JAX's own that it calls, if any."""
-    line = None
-    for equation in equations:
-        traceback = equation.source_info.traceback
-        line = (
-            first_users((frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ())) or line
-        )
-        if (inner := called_jaxpr(equation)) is not None and "name" in equation.params:
-            source = str(getattr(getattr(inner, "jaxpr", inner).debug_info, "func_src_info", ""))
-            if "/jax/" in source.replace("\\", "/"):  # its trace is cached, with the lines of an earlier caller
-                return line, equation.params["name"].strip("_")
-    return line, None
 
 
 def _is_bad(value: Any) -> bool:

@@ -27,6 +27,10 @@ class HostStorage:
     def sum_of_squares(self, data: Array) -> float:
         return float(np.einsum("i,i", data, data, dtype=np.float64))
 
+    def row_norms(self, rows: Array) -> Array:
+        norms: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        return norms
+
     def host(self, data: Array) -> Array:
         return data
 

@@ -27,6 +27,19 @@ class TorchState(State):
     def generator_copy(self, value: Any) -> Any:
         return value.clone_state() if isinstance(value, torch.Generator) else None
 
+    def generator_state(self, value: Any) -> Randomness | None:
+        if not isinstance(value, torch.Generator):
+            return None
+        state = value.get_state()
+
+        def rewind() -> None:
+            value.set_state(state)
+
+        return Randomness(rewind, lambda: not torch.equal(value.get_state(), state))
+
+    def is_distributed(self) -> bool:
+        return torch.distributed.is_available() and torch.distributed.is_initialized()
+
     def accelerators(self) -> list[str]:
         started = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
         found = [f"{kind}:{index}" for kind in started for index in range(getattr(torch, kind).device_count())]

@@ -30,6 +30,9 @@ class TensorStorage:
     def sum_of_squares(self, data: torch.Tensor) -> float:
         return float(data.square().sum(dtype=torch.float32 if data.is_mps else torch.float64))
 
+    def row_norms(self, rows: torch.Tensor) -> Array:
+        return self.host(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32 if rows.is_mps else torch.float64))
+
     def host(self, data: torch.Tensor) -> Array:
         if data.is_floating_point() and data.itemsize < 4:
             data = data.float()

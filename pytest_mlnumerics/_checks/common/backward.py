@@ -6,7 +6,7 @@ from ..._core.exceptions import Unsupported
 from ..._core.findings import Finding, Report, wrong
 from ..._core.messages import Message
 from ..._judge.compare import compare
-from ..._judge.pairs import Pair
+from ..._judge.pairs import Agreement, Pair
 from ..._judge.policy import Policy
 from ..._report.text import word
 from ..._report.words.common import Backward, Difference, NoGradients
@@ -48,7 +48,7 @@ def broken_form(plain: Results, policy: Policy, report: Report, *, tries_repeat:
                 continue  # torch.compile has given the saved tensors' memory away
             return raises_for(form, actual)
 
-        compared = compare(Pair(actual, expected, keys=keys), policy)
+        compared = compare(Pair(actual, expected, keys=keys, agreement=Agreement.ELEMENTS), policy)
         report.skips += compared.skips
         if compared.wrong:
             first = compared.wrong[0]

@@ -67,6 +67,7 @@ def check_contract(
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> ContractResult:
@@ -90,6 +91,7 @@ def check_contract(
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -103,7 +105,14 @@ def check_contract(
     deterministic = checked_flag("deterministic", deterministic)
     unasked = _unasked_clauses(left_out, batch_axis, checked_flag("large_offsets", large_offsets))
     request = Request.of(f, args, kwargs, wrt, outputs)
-    keywords = {"err_msg": err_msg, "seed": seed, "grads": grads, "wrt": wrt, "precision": precision}
+    keywords = {
+        "err_msg": err_msg,
+        "seed": seed,
+        "grads": grads,
+        "wrt": wrt,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+    }
     policy = make_policy("check_contract", doubts_tails=True, **keywords)
 
     with checking(policy) as report:

@@ -35,7 +35,16 @@ from .orders import MODES, GradientCheck
 from .result import GradResult, conclude_gradients, run_and_explain
 from .rules import Settings
 
-OPTIONS = {"order": 1, "modes": None, "atol": None, "rtol": None, "eps": None, "seed": 0, "precision": None}
+OPTIONS = {
+    "order": 1,
+    "modes": None,
+    "atol": None,
+    "rtol": None,
+    "eps": None,
+    "seed": 0,
+    "precision": None,
+    "formula_rtol": None,
+}
 
 
 class _Default(enum.Enum):
@@ -61,6 +70,7 @@ def check_grads(
     *,
     seed: int = _DEFAULT,
     precision: Any = _DEFAULT,
+    formula_rtol: Any = _DEFAULT,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
@@ -83,6 +93,7 @@ def check_grads(
         eps: A fixed step for the finite differences. By default it is chosen.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         kwargs: Its keyword arguments, which are treated like `args`.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
@@ -96,7 +107,14 @@ def check_grads(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    keywords = {
+        "atol": atol,
+        "rtol": rtol,
+        "eps": eps,
+        "seed": seed,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+    }
     options = _options("check_grads", err_msg, order=order, modes=modes, **keywords)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(options.policy) as report:
@@ -125,6 +143,7 @@ def check_jvp(
     *,
     seed: int = _DEFAULT,
     precision: Any = _DEFAULT,
+    formula_rtol: Any = _DEFAULT,
 ) -> GradResult:
     """Check a hand-written forward rule against finite differences.
 
@@ -140,6 +159,7 @@ def check_jvp(
         err_msg: Text for the first line of a failure.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
 
     Returns:
         A `GradResult`.
@@ -149,7 +169,14 @@ def check_jvp(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    keywords = {
+        "atol": atol,
+        "rtol": rtol,
+        "eps": eps,
+        "seed": seed,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+    }
     return _check_rule(f, f_jvp, args, _options("check_jvp", err_msg, order=1, modes="fwd", **keywords))
 
 
@@ -164,6 +191,7 @@ def check_vjp(
     *,
     seed: int = _DEFAULT,
     precision: Any = _DEFAULT,
+    formula_rtol: Any = _DEFAULT,
 ) -> GradResult:
     """Check a hand-written reverse rule against finite differences.
 
@@ -179,6 +207,7 @@ def check_vjp(
         err_msg: Text for the first line of a failure.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
 
     Returns:
         A `GradResult`.
@@ -188,7 +217,14 @@ def check_vjp(
         InconclusiveCheck: If finite differences cannot tell.
     """
     __tracebackhide__ = True
-    keywords = {"atol": atol, "rtol": rtol, "eps": eps, "seed": seed, "precision": precision}
+    keywords = {
+        "atol": atol,
+        "rtol": rtol,
+        "eps": eps,
+        "seed": seed,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+    }
     return _check_rule(f, f_vjp, args, _options("check_vjp", err_msg, order=1, modes="rev", **keywords))
 
 
@@ -205,7 +241,17 @@ def _options(check: str, err_msg: Any, **keywords: Any) -> _Options:
 
 
 def checked_options(
-    check: str, err_msg: Any, *, order: Any, modes: Any, atol: Any, rtol: Any, eps: Any, seed: Any, precision: Any
+    check: str,
+    err_msg: Any,
+    *,
+    order: Any,
+    modes: Any,
+    atol: Any,
+    rtol: Any,
+    eps: Any,
+    seed: Any,
+    precision: Any,
+    formula_rtol: Any,
 ) -> _Options:
     order = checked_int("order", order, 1)
     if modes is not None:
@@ -217,7 +263,7 @@ def checked_options(
     if eps is not None and not (eps := checked_number("eps", eps)):
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
 
-    policy = make_policy(check, err_msg=err_msg, seed=seed, precision=precision)
+    policy = make_policy(check, err_msg=err_msg, seed=seed, precision=precision, formula_rtol=formula_rtol)
     rng = np.random.default_rng(policy.seed)
     return _Options(
         order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng), policy

@@ -14,7 +14,7 @@ from ..._core.exceptions import Unsupported, attempt, is_unsupported, unasked
 from ..._core.findings import Finding, Report, Stop
 from ..._core.messages import Message
 from ..._judge.policy import Policy
-from ..._judge.sampling import Sampler, observed_rounding
+from ..._judge.sides import Side
 from ..._report.words.common import Hint
 from ..._report.words.gradients import Derivative, Undecided
 from ..._report.words.skips import Part, Why
@@ -169,9 +169,8 @@ class GradientCheck:
     def _with_inner_rounding(self, function: _Function, failure: Finding) -> Sharpness | Finding:
         """Only after a failure is it worth finding out whether the function computes in a narrower dtype."""
         __tracebackhide__ = True
-        own, sampler = function.point, Sampler()
-        inside = observed_rounding(own.results.run, own.results.keys(), sampler).coarsest
-        self.report.skips += sampler.skips
+        own = function.point
+        inside = Side(own.results, own.results.keys()).coarsest
         if inside.eps > coarser(own.coarsest, FLOAT32).eps:
             return self._formula_and_precision(function._replace(point=own.with_inside(inside)))
 

@@ -14,7 +14,7 @@ from ..._judge.budget import Budget
 from ..._judge.compare import compare
 from ..._judge.hints import precision_hint
 from ..._judge.measurement import WorstElement
-from ..._judge.pairs import Pair
+from ..._judge.pairs import Agreement, Pair
 from ..._judge.policy import Policy
 from ..._report.words.common import Difference
 from ..._report.words.gradients import Derivative
@@ -74,7 +74,7 @@ def check_precision(own: ModeRuns, wide: ModeRuns, dtype: DType, policy: Policy,
 def _check_pair(own: Results, wide: Results, dtype: DType, policy: Policy, report: Report) -> float:
     __tracebackhide__ = True
     wide = wide.holding(wide.derivatives)
-    compared = compare(Pair(within_range(own, wide), wide, keys=wide.keys()), policy)
+    compared = compare(Pair(within_range(own, wide), wide, keys=wide.keys(), agreement=Agreement.ELEMENTS), policy)
     report.skips += compared.skips
     if compared.wrong:
         raise _imprecise(compared, wide.run, dtype, policy)

@@ -44,6 +44,7 @@ def check_reference(
     reference_in: str | None = None,
     factor: float = 2.0,
     precision: Any = None,
+    formula_rtol: float | None = None,
     unbiased: bool = False,
     seed: int = 0,
     layers: Mapping[str, str | Sequence[str]] | None = None,
@@ -54,8 +55,8 @@ def check_reference(
 
         check_reference(fused_rms_norm, plain_rms_norm, (x, weight))
 
-    The reference runs in float64, and in the arguments' own dtypes with each operation rounded at random. That shows
-    how far rounding may take a right result.
+    Both are recorded once and replayed in float64, where their formulas must agree. Then the real results may be twice
+    as far from the truth as the reference's own rounding takes it.
 
     Args:
         f: The function or module under test.
@@ -69,6 +70,7 @@ def check_reference(
         reference_in: The framework of the reference, if its arguments must be converted: "numpy", "torch" or "jax".
         factor: How many times the reference's largest error `f` may be off.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         unbiased: Whether the errors must also be centred on zero, which finds truncation.
         seed: The seed of the cotangents.
         layers: The names of the reference's layers by those of `f`, where they differ.
@@ -87,7 +89,14 @@ def check_reference(
         raise TypeError(f"layers must be a dict from our names to the reference's, not {type(layers).__name__}")
     if parameters is not None and not callable(parameters):
         raise TypeError(f"parameters must be a function from f's parameters to the reference's, not {parameters!r}")
-    keywords = {"grads": grads, "wrt": wrt, "precision": precision, "unbiased": unbiased, "seed": seed}
+    keywords = {
+        "grads": grads,
+        "wrt": wrt,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+        "unbiased": unbiased,
+        "seed": seed,
+    }
     policy = _policy("check_reference", closeness, factor=factor, **keywords)
     pairing = Pairing(mutates, layers or {}, parameters)
     ours, theirs = Request.of(f, args, kwargs, wrt, outputs), Request.of(reference, args, kwargs, wrt, outputs)
@@ -109,6 +118,7 @@ def check_devices(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     unbiased: bool = False,
     seed: int = 0,
     **closeness: Any,
@@ -126,6 +136,7 @@ def check_devices(
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         unbiased: Whether the errors must also be centred on zero, which finds truncation.
         seed: The seed of the cotangents.
         **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
@@ -139,7 +150,14 @@ def check_devices(
     """
     __tracebackhide__ = True
     policy = _policy(
-        "check_devices", closeness, grads=grads, wrt=wrt, precision=precision, unbiased=unbiased, seed=seed
+        "check_devices",
+        closeness,
+        grads=grads,
+        wrt=wrt,
+        precision=precision,
+        formula_rtol=formula_rtol,
+        unbiased=unbiased,
+        seed=seed,
     )
     request = Request.of(f, args, kwargs, wrt, outputs)
     framework = request.framework
@@ -170,6 +188,7 @@ def check_autocast(
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     unbiased: bool = False,
     seed: int = 0,
     **closeness: Any,
@@ -189,6 +208,7 @@ def check_autocast(
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         precision: A dtype that `f` may round to in any operation, also where autocast itself keeps float32.
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         unbiased: Whether the errors must also be centred on zero, which finds truncation.
         seed: The seed of the cotangents.
         **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
@@ -201,7 +221,14 @@ def check_autocast(
         InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
-    keywords = {"grads": grads, "wrt": wrt, "precision": precision, "unbiased": unbiased, "seed": seed}
+    keywords = {
+        "grads": grads,
+        "wrt": wrt,
+        "precision": precision,
+        "formula_rtol": formula_rtol,
+        "unbiased": unbiased,
+        "seed": seed,
+    }
     policy = _policy("check_autocast", closeness, autocast=autocast_dtype(dtype), **keywords)
     request = Request.of(f, args, kwargs, wrt, outputs)
     if request.framework != "torch":
@@ -227,9 +254,9 @@ def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     policy = make_policy(check, err_msg=err_msg, closeness=options, doubts_tails=doubts_tails, **keywords)
 
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
-    if is_explicit and (policy.precision is not None or policy.factor != DEFAULT_FACTOR):
+    if is_explicit and (policy.precision or policy.formula_rtol is not None or policy.factor != DEFAULT_FACTOR):
         raise ValueError(
-            "rtol, atol and ulps replace the measured budget, so factor and precision would have no effect"
+            "rtol, atol and ulps replace the measured budget, so factor, precision and formula_rtol would have no effect"
         )
     return policy
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import unittest
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ... import _backends
 from ..._core.dtypes import FLOAT16
 from ..._core.exceptions import Unsupported, attempt, first_supported, is_unsupported
-from ..._core.findings import Report, Stop, wrong
+from ..._core.findings import Report, Stop, inconclusive, wrong
 from ..._core.keys import Key, Kind
 from ..._core.messages import Message
+from ..._core.under_hypothesis import in_example
 from ..._judge.compare import compare
-from ..._judge.pairs import Baseline, Pair, reference_allowance
+from ..._judge.pairs import Agreement, Pair, reference_allowance
 from ..._judge.policy import Policy
-from ..._report.words.common import Backward
+from ..._report.words.common import Backward, Doubt
 from ..._report.words.reference import Reference
 from ..._report.words.skips import Part, Why
 from ..._run.connection import require_connection
 from ..._run.derivatives import changed_outputs
-from ..._run.elements import change, non_finite_positions, scaled
+from ..._run.elements import change, largest_finite_size, non_finite_positions, scaled
 from ..._run.forms import Deviation, deviations
 from ..._run.leaves import Leaf
 from ..._run.plan import Plan
@@ -32,7 +33,7 @@ from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
 from ..common.backward import name_of, raises_for
 from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
-from .truth import Truth, find_truth
+from .reference_runs import ReferenceRuns, run_reference
 
 # The loss scales that float16 autocast tries in turn. The first is GradScaler's.
 LOSS_SCALES = [2.0**power for power in range(16, -9, -2)]
@@ -55,10 +56,10 @@ def compare_with_reference(
 
     def in_mode(plan: Plan, styles: Sequence[CallStyle], mode: Mode) -> Compared:
         __tracebackhide__ = True
-        truth = first_supported(
-            styles, lambda style: find_truth(plan.first, prepare(reference, style), mode, pairing, policy)
+        theirs = first_supported(
+            styles, lambda style: run_reference(plan.first, prepare(reference, style), mode, pairing, policy)
         )
-        return compare_with_truth(plan, truth, pairing, policy)
+        return compare_runs(plan, theirs, pairing, policy)
 
     autodiff = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy")
     modes = [Mode.REVERSE, Mode.FORWARD]
@@ -76,61 +77,65 @@ def compare_with_reference(
     return compared
 
 
-def compare_with_truth(plan: Plan, truth: Truth, pairing: Pairing, policy: Policy) -> Compared:
+def compare_runs(plan: Plan, theirs: ReferenceRuns, pairing: Pairing, policy: Policy) -> Compared:
     __tracebackhide__ = True
-    report = truth.report
+    report = theirs.report
     if policy.grads is not False:
         report.skips[:0] = plan.skips
-    pair = _pair_of_calls(plan.first, truth, pairing, policy)
-    reference = truth.wide.run.program
-    if not truth.wide.run.is_differentiated:
+    pair = _pair_of_calls(plan.first, theirs, pairing, policy)
+    reference = theirs.results.run.program
+    if not theirs.results.run.is_differentiated:
         report.add(compare(pair, policy))
+        _require_something_to_compare(pair, policy, report)
         return Compared(report, pair.actual.run, reference)
 
-    scale, differentiated = _differentiate(plan.program, truth.wide.run, policy)
+    scale, differentiated = _differentiate(plan.program, theirs.results.run, policy)
     if not differentiated.differentiable:
         report.notes.append(Reference.DETACHED())
+    ours = {**pair.actual, **_scaled_derivatives(differentiated, 1 / scale)}
     pair = replace(
         pair,
-        actual=pair.actual.holding({**pair.actual, **_scaled_derivatives(differentiated, 1 / scale)}),
-        expected=pair.expected.holding({**pair.expected, **truth.wide.derivatives}),
+        actual=replace(pair.actual.holding(ours), run=differentiated.run),
+        expected=pair.expected.holding({**pair.expected, **theirs.results.derivatives}),
+        loss_scale=scale,
     )
     report.add(compare(pair, policy))
+    _require_something_to_compare(pair, policy, report)
     if keys := changed_outputs(plan.first, differentiated):
         report.add(
             compare(replace(pair, actual=differentiated, keys=keys, reason=Backward.WHEN_DIFFERENTIATED()), policy)
         )
 
     if differentiated.run.cotangents:
-        _compare_other_forms(differentiated, scale, truth, policy)
+        _compare_other_forms(differentiated, scale, theirs, policy)
         if not report.not_passed:
             # Without a record of connections, the test takes other inputs, at which only the reference may run.
-            side = differentiated if plan.program.autodiff.records_connections else truth.wide
+            side = differentiated if plan.program.autodiff.records_connections else theirs.results
             require_connection(side, of_some=False)
     return Compared(report, differentiated.run, reference)
 
 
-def _pair_of_calls(first: Results, truth: Truth, pairing: Pairing, policy: Policy) -> Pair:
+def _pair_of_calls(first: Results, theirs: ReferenceRuns, pairing: Pairing, policy: Policy) -> Pair:
     """The outputs and the writes of both sides. It stops the check if their shapes or dtypes differ."""
     __tracebackhide__ = True
-    if not truth.wide.run.is_differentiated:
+    if not theirs.results.run.is_differentiated:
         first = replace(first, run=Run(first.run.program.checking(set())))
-    narrow = truth.wide if truth.narrow is None else truth.narrow
-    written = compared_writes(first, narrow, pairing.mutates, truth.report)
-    stepped = _stepped(first.run.program, truth.wide, written, policy)
-    ours, wide, narrow = (_with_writes(called, written, stepped) for called in (first, truth.wide, narrow))
-    if not ours and not truth.report.checked:
+    narrow = theirs.results if theirs.plain is None else theirs.plain
+    written = compared_writes(first, narrow, pairing.mutates, theirs.report)
+    stepped = _stepped(first.run.program, theirs.results, written, policy)
+    ours, wide, narrow = (_with_writes(called, written, stepped) for called in (first, theirs.results, narrow))
+    if not ours and not theirs.report.checked:
         raise ValueError(
             f"{policy.check}: the reference returns nothing to compare; return its results, even in-place ones"
         )
 
     assert policy.closeness is not None
     checks_dtypes = policy.closeness.check_dtype and not policy.autocast
-    if checks_dtypes and truth.narrow is None:
-        require_dtypes_of_arguments(first, truth.wide)
-    require_same_shapes(ours, narrow, and_dtypes=checks_dtypes and truth.narrow is not None)
+    if checks_dtypes and theirs.plain is None:
+        require_dtypes_of_arguments(first, theirs.results)
+    require_same_shapes(ours, narrow, and_dtypes=checks_dtypes and theirs.plain is not None)
     require_same_shapes(ours, wide)
-    return _pair(ours, wide, truth, policy, narrow)
+    return Pair(ours, wide, is_reference=not policy.autocast)  # under autocast the function is its own reference
 
 
 def _stepped(f: Program, wide: Results, written: Collection[str], policy: Policy) -> list[str]:
@@ -153,32 +158,15 @@ def _with_writes(called: Results, written: Collection[str], stepped: Collection[
     return called.holding(leaves)
 
 
-def _pair(ours: Results, wide: Results, truth: Truth, policy: Policy, narrow: Mapping[Key, Leaf]) -> Pair:
-    if policy.autocast:  # the function is its own reference
-        return Pair(ours, wide)
-    if truth.narrow is None:
-        return Pair(ours, wide, is_reference=True)
-    return Pair(ours, wide, is_reference=True, baseline=_baseline(wide, narrow, truth))
-
-
-def _baseline(wide: Results, narrow: Mapping[Key, Leaf], truth: Truth) -> Baseline:
-    """The reference's derivatives in the arguments' own dtypes are computed only if a comparison asks for them."""
-    derivatives = wide.derivatives or truth.wide.derivatives
-
-    @functools.cache
-    def with_derivatives() -> Mapping[Key, Leaf]:
-        results = (
-            derivatives if wide.run.dtype is None else attempt(execute, replace(wide.run, dtype=None), derivatives)
-        )
-        if isinstance(results, Unsupported):
-            truth.report.skip(Part.REFERENCE_IN_GIVEN_DTYPES(), Why.NEEDS_UPCAST(error=results))
-            return {}
-        return {**narrow, **results}
-
-    def baseline(keys: Collection[Key]) -> Mapping[Key, Leaf]:
-        return with_derivatives() if any(key.is_derivative for key in keys) else narrow
-
-    return baseline
+def _require_something_to_compare(pair: Pair, policy: Policy, report: Report) -> None:
+    """With zero weights, say, a kernel that does nothing would pass. A drawn example may well be like that."""
+    __tracebackhide__ = True
+    results = [leaf for leaf in pair.expected.values() if leaf.size]
+    if report.not_passed or not pair.expected or any(not x.dtype.inexact or largest_finite_size(x) for x in results):
+        return
+    if results and not in_example() and all(reference_allowance(leaf, policy).is_measured for leaf in results):
+        raise Stop(inconclusive(Doubt.NOTHING_TO_COMPARE()))
+    report.skip(Part.ZEROS(), Why.NOTHING_TO_COMPARE(), is_requested=in_example())
 
 
 def _differentiate(f: Program, reference: Run, policy: Policy) -> tuple[float, Results]:
@@ -206,17 +194,17 @@ def _scaled_derivatives(results: Results, factor: float) -> dict[Key, Leaf]:
     return {key: scaled(leaf, factor) for key, leaf in results.derivatives.items()}
 
 
-def _compare_other_forms(plain: Results, scale: float, truth: Truth, policy: Policy) -> None:
+def _compare_other_forms(plain: Results, scale: float, theirs: ReferenceRuns, policy: Policy) -> None:
     """Add to the report each form of cotangent for which f's gradients change, up to the first that is wrong."""
     __tracebackhide__ = True
     for deviation in deviations(plain):
-        compared = compare(_pair_for_form(deviation, scale, truth, policy), policy)
-        truth.report.add(compared)
+        compared = compare(_pair_for_form(deviation, scale, theirs, policy), policy)
+        theirs.report.add(compared)
         if compared.wrong:
             return
 
 
-def _pair_for_form(deviation: Deviation, scale: float, truth: Truth, policy: Policy) -> Pair:
+def _pair_for_form(deviation: Deviation, scale: float, theirs: ReferenceRuns, policy: Policy) -> Pair:
     """The reference gets the cotangents in the same layout, for which it may have a kernel that rounds more."""
     __tracebackhide__ = True
     form, actual, _, keys = deviation
@@ -225,14 +213,17 @@ def _pair_for_form(deviation: Deviation, scale: float, truth: Truth, policy: Pol
 
     cotangents = {}
     for name, leaf in form.cotangents.items():
-        cotangents[name] = replace(truth.wide.run.vectors[name], data=scaled(leaf, 1 / scale).data, layout=leaf.layout)
-    expected = attempt(execute, truth.wide.run.with_cotangents(cotangents), keys)
+        cotangents[name] = replace(
+            theirs.results.run.vectors[name], data=scaled(leaf, 1 / scale).data, layout=leaf.layout
+        )
+    expected = attempt(execute, theirs.results.run.with_cotangents(cotangents), keys)
     if isinstance(expected, Unsupported):
         contiguous = {name: replace(leaf, layout=None) for name, leaf in cotangents.items()}
-        expected = execute(truth.wide.run.with_cotangents(contiguous), keys)
+        expected = execute(theirs.results.run.with_cotangents(contiguous), keys)
 
     actual = actual.holding({**actual, **_scaled_derivatives(actual, 1 / scale)})
-    return replace(_pair(actual, expected, truth, policy, {}), keys=keys, reason=Backward.FOR_FORM(form=name_of(form)))
+    reason = Backward.FOR_FORM(form=name_of(form))
+    return Pair(actual, expected, reason, keys, Agreement.ELEMENTS, is_reference=not policy.autocast)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ..._backends import output_trees, owner
 from ..._compare.engine import compare
 from ..._core.dtypes import FLOAT32
@@ -86,6 +88,8 @@ def like_partners(f: Program, reference: Program) -> tuple[Program, list[str]]:
         if partner is None or partner.shape != leaf.shape:
             inputs.append(replace(leaf, checked=False))
             continue
+        if leaf.role == "parameter" and _differ_by_rounding(leaf, partner):
+            leaf = replace(leaf, data=partner.data, dtype=partner.dtype, original=None)
         if leaf.dtype is not partner.dtype:
             leaf = replace(leaf, data=partner.dtype.store(leaf.values), dtype=partner.dtype, original=None)
         if same_bits(leaf, partner):
@@ -94,6 +98,14 @@ def like_partners(f: Program, reference: Program) -> tuple[Program, list[str]]:
             differing.append(leaf.name)
         inputs.append(replace(leaf, checked=partner.checked))
     return replace(reference, inputs=tuple(inputs)), differing
+
+
+def _differ_by_rounding(theirs: Leaf, ours: Leaf) -> bool:
+    """As weights do that were converted by different ways. A formula would show that as a fault."""
+    if same_bits(theirs, ours):
+        return False
+    eps = max(theirs.dtype.eps, ours.dtype.eps)
+    return bool((np.abs(theirs.computable() - ours.computable()) <= eps * np.abs(ours.computable())).all())
 
 
 def require_same_structure(ours: Any, theirs: Any, policy: Policy) -> list[str]:

@@ -13,13 +13,13 @@ import numpy as np
 from ... import _backends
 from ..._backends import argument_trees, owner
 from ..._core.exceptions import Unsupported, attempt, call_user
-from ..._core.findings import Finding, Location, Report
+from ..._core.findings import Location, Report
 from ..._core.keys import Kind
 from ..._core.messages import Message
 from ..._judge.policy import Policy
 from ..._locating.layers import LayerVerdict, first_wrong_layer
 from ..._locating.origins import began_at
-from ..._report.words.common import Backward, Difference
+from ..._report.words.common import Difference
 from ..._report.words.locating import Layer
 from ..._report.words.reference import Reference
 from ..._run.elements import same_bits
@@ -29,9 +29,9 @@ from ..._run.prepare import CallStyle, Request, prepare
 from ..._run.program import Program, floating
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
-from .comparison import Compared, compare_with_truth
+from .comparison import Compared, compare_runs
 from .pairing import Pairing
-from .truth import find_truth
+from .reference_runs import run_reference
 
 # A layer that takes one example may be mapped over up to this many axes of a batch.
 MAX_BATCH_AXES = 3
@@ -52,25 +52,6 @@ def locate(compared: Compared, pairing: Pairing, policy: Policy) -> Location:
 
     judge = functools.partial(_judge_layer, compared, policy, cleared)
     return replace(first_wrong_layer(f, compared.reference, pairing.layers, judge), began_at=origin)
-
-
-def with_baselines(findings: Sequence[Finding]) -> list[Finding]:
-    """With the reference's results in the arguments' own dtypes, whose errors a report shows beside f's."""
-    pairs = [finding.pair for finding in findings if finding.pair and _has_plain_cotangents(finding)]
-    if not pairs or pairs[0].baseline is None:
-        return list(findings)
-    baselines = pairs[0].baseline(pairs[0].expected)
-
-    completed = []
-    for finding in findings:
-        if finding.measurement and finding.key and finding.key in baselines and _has_plain_cotangents(finding):
-            finding = replace(finding, measurement=replace(finding.measurement, baseline=baselines[finding.key]))
-        completed.append(finding)
-    return completed
-
-
-def _has_plain_cotangents(finding: Finding) -> bool:
-    return finding.reason is None or finding.reason.topic is Backward.WHEN_DIFFERENTIATED
 
 
 def _is_only_backward(report: Report) -> bool:
@@ -122,8 +103,8 @@ def _judge_layer(
     f, reference = f.checking(checked), reference.checking(checked)
     plan = replace(plan, program=f, first=replace(first, run=Run(f)))
 
-    truth = find_truth(plan.first, reference, Mode.REVERSE, Pairing(), policy)
-    return _verdict(compare_with_truth(plan, truth, Pairing(), policy).report)
+    runs = run_reference(plan.first, reference, Mode.REVERSE, Pairing(), policy)
+    return _verdict(compare_runs(plan, runs, Pairing(), policy).report)
 
 
 def _verdict(report: Report) -> LayerVerdict | Message:
@@ -134,7 +115,7 @@ def _verdict(report: Report) -> LayerVerdict | Message:
         return Layer.UNDECIDED()
 
     findings = []
-    for finding in with_baselines(report.findings):
+    for finding in report.findings:
         assert finding.key is not None
         name = _as_in_the_layer(finding.key.name, is_parameter=finding.key.is_derivative)
         findings.append(replace(finding, key=finding.key._replace(name=name)))

@@ -17,7 +17,7 @@ from ..._report.conclusion import conclude
 from ..._report.words.reference import Reference
 from .comparison import Compared
 from .pairing import Pairing
-from .places import locate, with_baselines
+from .places import locate
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,6 @@ def conclude_comparison(compared: Compared, pairing: Pairing, policy: Policy) ->
     if report.wrong:
         report.location = locate(compared, pairing, policy)
         report.notes[:0] = _ranks_at_fault(report.wrong)
-    if report.not_passed:
-        report.findings = with_baselines(report.findings)
 
     result = conclude(policy, report)
     measurements = [finding.measurement for finding in report.findings if finding.measurement]

@@ -14,6 +14,7 @@ from ..._core.dtypes import Array
 from ..._core.findings import Finding, Stop, inconclusive
 from ..._core.messages import Message
 from ..._core.results import CheckResult
+from ..._judge.policy import make_policy
 from ..._report.conclusion import checking
 from ..._report.text import word
 from ..._report.words.sequences import Cause, Place, Untestable
@@ -25,7 +26,7 @@ from .batch import Batch
 from .dependence import Locator, find_leak, first_probe
 from .failures import stop_at_leak
 from .probes import Probe
-from .subject import Subject, read, sequence_policy
+from .subject import Subject, read
 
 # A leak from one position to the one before shows only if the sequence is cut just there. Each row of a call can have
 # its own cut, so short rows are repeated, until a call is as large as one on rows of this length.
@@ -48,6 +49,7 @@ def check_causal(
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -66,6 +68,7 @@ def check_causal(
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -73,7 +76,9 @@ def check_causal(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    policy = sequence_policy("check_causal", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = make_policy(
+        "check_causal", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision, formula_rtol=formula_rtol
+    )
     window = None if window is None else checked_int("window", window, 1)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ..._core.findings import Finding, Stop, wrong
 from ..._core.messages import Message
-from ..._judge.hints import precision_hint
+from ..._judge.hints import explanation
 from ..._locating.origins import began_at
 from ..._report.words.common import Difference
 from ..._report.words.sequences import Evidence, Place
@@ -50,7 +50,7 @@ def stop_at_difference(subject: Subject, finding: Finding, place: Message, cause
     if has_wrong_nan(finding):
         report.location = replace(report.location, began_at=began_at(replace(run, dtype=None), key))
 
-    hints = [] if run.dtype else precision_hint([finding], subject.policy)
+    hints = explanation([finding], subject.policy)
     _stop(finding, place, [_worst_value(finding), *hints, *causes])
 
 

@@ -15,6 +15,7 @@ from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Finding, Stop, inconclusive
 from ..._core.messages import Message
 from ..._core.results import CheckResult
+from ..._judge.policy import make_policy
 from ..._report.conclusion import checking
 from ..._report.words.sequences import Cause, Place, Untestable
 from ..._run.elements import picked, same_bits
@@ -25,7 +26,7 @@ from .batch import Batch
 from .dependence import first_probe
 from .differences import first_difference, wrong_rows
 from .failures import stop_at_difference
-from .subject import read, sequence_policy
+from .subject import read
 
 # The sizes of uneven chunks, in turn. For a long sequence, those above 1 are multiplied.
 UNEVEN_SIZES = (3, 5, 1, 2, 7)
@@ -45,6 +46,7 @@ def check_incremental(
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -70,6 +72,7 @@ def check_incremental(
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: True checks gradients too, as `wrt` does. By default they are left out, since caches are for inference.
         precision: The dtype that `step` may round to inside, such as that of a narrower cache, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -77,7 +80,15 @@ def check_incremental(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    policy = sequence_policy("check_incremental", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = make_policy(
+        "check_incremental",
+        err_msg=err_msg,
+        seed=seed,
+        grads=grads,
+        wrt=wrt,
+        precision=precision,
+        formula_rtol=formula_rtol,
+    )
     policy = replace(policy, grads=bool(policy.grads) or wrt is not None)
     if not callable(step):
         raise TypeError(f"step must be a function, not {type(step).__name__}")

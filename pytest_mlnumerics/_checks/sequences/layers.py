@@ -17,7 +17,6 @@ from ..._core.keys import Key, Kind
 from ..._core.messages import Message
 from ..._judge.compare import compare
 from ..._judge.pairs import Pair
-from ..._judge.policy import Samples
 from ..._report.words.locating import Layer
 from ..._run.program import Bound, floating
 from ..._run.runner import execute
@@ -89,9 +88,7 @@ def _search(subject: Subject, actual: Batch, expected: Batch, observed: Array, d
     if not keys:
         return Layer.NO_POSITIONS()
 
-    # Every layer after the first wrong one is wrong too, and thorough samples of them all would take long.
-    policy = replace(subject.policy, samples=(Samples.CHEAP,))
-    failure = next(iter(compare(Pair(ours, theirs, keys=keys, shifts_positions=True), policy).wrong), None)
+    failure = next(iter(compare(Pair(ours, theirs, keys=keys, shifts_positions=True), subject.policy).wrong), None)
     if failure is None or failure.key is None:
         return Layer.AFTER_THE_LAST()
     return taps.blames[failure.key.name]

@@ -12,6 +12,7 @@ import numpy as np
 from ..._core.exceptions import first_supported
 from ..._core.findings import Finding
 from ..._core.results import CheckResult
+from ..._judge.policy import make_policy
 from ..._report.conclusion import checking
 from ..._report.words.sequences import Cause, Place
 from ..._run.leaves import Selectors
@@ -22,7 +23,7 @@ from .dependence import Locator, find_leak, first_probe
 from .differences import first_difference, wrong_rows
 from .failures import stop_at_difference, stop_at_leak
 from .ragged import affected_result, ragged, with_usual_lengths, without_rows
-from .subject import Subject, read, sequence_policy
+from .subject import Subject, read
 
 
 def check_packing(
@@ -36,6 +37,7 @@ def check_packing(
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -53,6 +55,7 @@ def check_packing(
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -60,7 +63,15 @@ def check_packing(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    policy = sequence_policy("check_packing", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = make_policy(
+        "check_packing",
+        err_msg=err_msg,
+        seed=seed,
+        grads=grads,
+        wrt=wrt,
+        precision=precision,
+        formula_rtol=formula_rtol,
+    )
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:
         subject = read(request, axis, out_axis, policy, report, one_segment)

@@ -13,6 +13,7 @@ from ..._core.arguments import check_name
 from ..._core.findings import Finding
 from ..._core.messages import Message
 from ..._core.results import CheckResult
+from ..._judge.policy import make_policy
 from ..._report.conclusion import checking
 from ..._report.words.sequences import Cause, Place
 from ..._run.leaves import Selectors
@@ -23,7 +24,7 @@ from .dependence import Locator, find_leak, first_probe
 from .differences import first_difference, has_wrong_nan, wrong_rows
 from .failures import stop_at_difference, stop_at_leak
 from .ragged import affected_result, with_usual_lengths, without_rows
-from .subject import Subject, read, sequence_policy
+from .subject import Subject, read
 
 _SIDES = {"left": ["left"], "right": ["right"], "both": ["right", "left"]}
 
@@ -40,6 +41,7 @@ def check_padding(
     outputs: Callable[[Any], Any] | None = None,
     grads: bool | None = None,
     precision: Any = None,
+    formula_rtol: float | None = None,
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -58,6 +60,7 @@ def check_padding(
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
         grads: None checks gradients if there are any. True insists on them, and False leaves them out.
         precision: The dtype that `f` may round to inside, or "tf32".
+        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
         seed: The seed of the changed values and of the cotangents.
         err_msg: Text for the first line of a failure.
 
@@ -65,7 +68,15 @@ def check_padding(
         The outputs that were checked, "gradients" if those were, and what was left out.
     """
     __tracebackhide__ = True
-    policy = sequence_policy("check_padding", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision)
+    policy = make_policy(
+        "check_padding",
+        err_msg=err_msg,
+        seed=seed,
+        grads=grads,
+        wrt=wrt,
+        precision=precision,
+        formula_rtol=formula_rtol,
+    )
     side = side.strip().lower() if isinstance(side, str) else side
     check_name("side", side, _SIDES)
     request = Request.of(f, args, kwargs, wrt, outputs)

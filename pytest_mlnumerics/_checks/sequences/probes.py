@@ -120,7 +120,11 @@ class InGradients:
         __tracebackhide__ = True
         picks = _changed_elements(probe)
         gradients = execute(replace(_backward_run(probe), picks=picks), picks)
-        return Pair(gradients.holding({key: zeros_like(leaf) for key, leaf in gradients.items()}), gradients)
+        return Pair(
+            gradients.holding({key: zeros_like(leaf) for key, leaf in gradients.items()}),
+            gradients,
+            agreement=Agreement.ELEMENTS,
+        )
 
 
 def _backward_run(probe: Probe) -> Run:

@@ -14,7 +14,7 @@ from ..._core.dtypes import FLOAT32, DType
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Report, Stop, inconclusive
 from ..._core.results import CheckResult
-from ..._judge.policy import Policy, Samples, make_policy
+from ..._judge.policy import Policy
 from ..._report.conclusion import conclude
 from ..._report.text import word
 from ..._report.words.sequences import Untestable
@@ -36,11 +36,6 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 # A call on this many positions shows which axes follow the length. Few other axes have this size.
 SHORT_LENGTH = 7
-
-
-def sequence_policy(check: str, **keywords: Any) -> Policy:
-    """These checks make many comparisons of whole models, most of which the cheap samples settle."""
-    return make_policy(check, samples=(Samples.CHEAP, Samples.THOROUGH), **keywords)
 
 
 @dataclass

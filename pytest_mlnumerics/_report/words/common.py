@@ -76,8 +76,16 @@ class Doubt(Wording):
         " reference where a good kernel would, use arguments at which less saturates or cancels, or pass rtol and atol"
     )
     NARROW_ROUNDING = (
-        "the error is large, and is explained only if f rounds to a narrow dtype where the reference upcasts."
-        ' If that is meant, pass that dtype as precision=. If not, pass precision="float32"'
+        "f is less precise than the reference, as if it rounded to {dtype} where the reference does not."
+        ' If that is meant, pass precision="{dtype}"'
+    )
+    NOT_REPEATABLE = (
+        "the reference gives other results each time, so that nothing can be measured against it."
+        " Draw its random numbers from a seed, or pass them in as an argument"
+    )
+    NOTHING_TO_COMPARE = (
+        "every result of the reference is zero or not finite, so a function that computes nothing would pass."
+        " Use other arguments"
     )
     TAIL = (
         "f differs only in a tail, where the result is tiny, and by no more than the rounding of the larger results at"
@@ -89,6 +97,30 @@ class Doubt(Wording):
         " Use distinct, nonzero values, or leave the result out with outputs= or wrt="
     )
     UNDEFINED = "the reference's gradient is NaN; use other arguments"
+
+
+class Question(Wording):
+    """Which of the two a result has failed."""
+
+    FORMULA = "The formula is wrong: {how}, {key:with article} differs by up to {size:.2g} of an element."
+    REPLAYED = "replayed in float64"
+    RUN_IN = "run in {dtype}"
+    FORMULA_RTOL = "If f is meant to approximate, pass formula_rtol={rtol:.1g}. Now it is {now:.2g}."
+    ROUNDS_ANYWAY = 'If f rounds to {dtype} inside whatever its arguments are, pass precision="{dtype}".'
+    PRECISION = "The formula is right, but precision is lost: {loss}."
+    EITHER = "The formula could not be checked on its own, so either it is wrong or precision is lost: {loss}."
+    MULTIPLE = "{error} of {key:with article} is {multiple:.3g} times {whose}"
+    EXACT = "{error} of {key:with article} is over its limit, and {whose} is zero"
+    OF_THE_REFERENCE = "the reference's"
+    OF_THE_OTHER_RUN = "the other run's"
+    LINE = "Rounding at {line} loses most."
+
+
+NAME_OF_ERROR = {"rms": "the RMS error", "largest": "the largest error", "row": "the error in one row"}
+
+
+class Checked(Wording):
+    FORMULA_IN_FLOAT32 = "the formula, in float32"
 
 
 class Hint(Wording):

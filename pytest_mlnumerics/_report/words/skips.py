@@ -7,7 +7,8 @@ class Part(Wording):
     GRADIENTS = "gradients"
     CAPTURED_PARAMETERS = "a captured module's parameters"
     SAMPLES = "some samples of the rounding"
-    ROUNDING_INSIDE = "the rounding inside the function"
+    FORMULA = "the formula on its own"
+    ZEROS = "any value but zero"
 
     FLOAT64_REFERENCE = "the float64 reference"
     REFERENCE_IN_GIVEN_DTYPES = "the reference in the given dtypes"
@@ -46,7 +47,11 @@ class Why(Wording):
     )
     SAMPLE_RAISES = "the function raises for values near the given ones ({error:error})"
     SAMPLE_CHANGES_SHAPE = "{key} has another shape, or is missing, for values near the given ones"
-    CANNOT_ROUND = "the function raises when its operations are rounded at random ({error:error}), so it ran as it is"
+    FORMULA_IS_OUT_OF_REACH = (
+        "a kernel computes out of sight, and not in float32, so the formula was checked only at the precision of"
+        " {dtype}; let it follow its arguments' dtype, and smaller faults will show"
+    )
+    NOTHING_TO_COMPARE = "every result of the reference is empty, zero or not finite"
     RAISES = "{error:error}"
     UNAVAILABLE = "{problem}"
 

@@ -1,15 +1,10 @@
-"""Finds out how the reference runs: in which precision, whether in the arguments' own, and whether backward."""
+"""Finds out how the reference runs: in the arguments' own dtypes or only in wider ones, and whether backward."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ... import _backends
-from ..._backends.protocols import Flat
-from ..._core.dtypes import FLOAT64, DType, finite_size, largest_finite, widen
+from ..._core.dtypes import DType
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Report
 from ..._core.keys import Key, Kind
@@ -21,11 +16,12 @@ from ..._report.words.skips import Part, Why
 from ..._run.cotangents import cotangents_of
 from ..._run.derivatives import why_not_differentiable
 from ..._run.elements import zeros_like
-from ..._run.leaves import Leaf, coarsest
+from ..._run.leaves import Leaf
 from ..._run.plan import is_random, wider_precisions
 from ..._run.program import Program
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run, keyed
+from ..._run.widening import draws_differ
 from ..common.backward import go_on_without_gradients
 from .conversion import Converted
 from .pairing import (
@@ -41,15 +37,15 @@ from .pairing import (
 
 
 @dataclass(frozen=True)
-class Truth:
+class ReferenceRuns:
     """What the reference gives, with its outputs named as f's are."""
 
-    wide: Results  # in the widest precision that works, with derivatives if it has any
-    narrow: Results | None  # its plain call in the arguments' own dtypes, if it takes those
+    results: Results  # with derivatives if it has any. They are wider than the arguments only if they have to be
+    plain: Results | None  # its plain call in the arguments' own dtypes, if it takes those
     report: Report  # what has been checked, noted and left out on the way
 
 
-def find_truth(f: Results, reference: Program, mode: Mode, pairing: Pairing, policy: Policy) -> Truth:
+def run_reference(f: Results, reference: Program, mode: Mode, pairing: Pairing, policy: Policy) -> ReferenceRuns:
     """`f` is the caller's own call of the function under test, and `mode` says how to differentiate."""
     __tracebackhide__ = True
     program = f.run.program
@@ -66,32 +62,32 @@ def find_truth(f: Results, reference: Program, mode: Mode, pairing: Pairing, pol
     reference, differing = like_partners(program, reference)
 
     search = _Search(f, reference, policy)
-    truth = search.with_derivatives(mode) if wants_gradients else search.without_derivatives()
-    if isinstance(truth, Message):
-        why_no_gradients, truth = truth, search.without_derivatives()
+    runs = search.with_derivatives(mode) if wants_gradients else search.without_derivatives()
+    if isinstance(runs, Message):
+        why_no_gradients, runs = runs, search.without_derivatives()
 
     # Nobody expects gradients of a function of integers or of NumPy arrays, so that is no skip.
     if why_no_gradients and (policy.grads or not why_not_differentiable(program)):
-        go_on_without_gradients(why_no_gradients, policy, truth.report)
+        go_on_without_gradients(why_no_gradients, policy, runs.report)
     if policy.grads is not False and (names := quantized_parameters(program)):
-        truth.report.skip(Part.QUANTISED_PARAMETERS(), Why.QUANTISED(names=names))
+        runs.report.skip(Part.QUANTISED_PARAMETERS(), Why.QUANTISED(names=names))
     if differing:
-        truth.report.notes.append(Reference.OTHER_WEIGHTS(names=differing))
-    return truth
+        runs.report.notes.append(Reference.OTHER_WEIGHTS(names=differing))
+    return runs
 
 
 class _Search:
-    """Tries the reference in one precision after another, the widest first."""
+    """Tries the reference in one precision after another, the arguments' own first."""
 
     def __init__(self, f: Results, reference: Program, policy: Policy) -> None:
         __tracebackhide__ = True
         self._f, self._reference, self._policy = f, reference, policy
-        self._dtypes = [None] if policy.autocast else [*wider_precisions(reference), None]
+        self._dtypes = [None] if policy.autocast else [None, *wider_precisions(reference)]
         # It may lack the arguments' dtype, as an FFT lacks bfloat16.
         self._narrow = attempt(execute, Run(reference, mode=Mode.AS_GIVEN))
         self._declined: dict[DType | None, Unsupported | Message] = {}
 
-    def without_derivatives(self) -> Truth:
+    def without_derivatives(self) -> ReferenceRuns:
         __tracebackhide__ = True
         self._declined.clear()
         for dtype in self._dtypes:
@@ -99,17 +95,17 @@ class _Search:
                 return self._paired(dtype, called)
         raise self._last_error()
 
-    def with_derivatives(self, mode: Mode) -> Truth | Message:
+    def with_derivatives(self, mode: Mode) -> ReferenceRuns | Message:
         """Or why the reference has none."""
         __tracebackhide__ = True
         reference, why_none = self._reference, None
         for dtype in self._dtypes:
             if (called := self._call(dtype, only_for_what_is_not_floating=True)) is None:
                 continue
-            truth = self._paired(dtype, called)
+            runs = self._paired(dtype, called)
             del called  # its graph takes much memory
 
-            results = attempt(execute, replace(truth.wide.run, mode=mode, vectors=self._vectors(truth.wide, mode)))
+            results = attempt(execute, replace(runs.results.run, mode=mode, vectors=self._vectors(runs.results, mode)))
             if isinstance(results, Unsupported):
                 if reference.autodiff.needs_forward_mode(results.error):
                     raise results.error
@@ -124,7 +120,7 @@ class _Search:
                 why_none = NoGradients.DETACHED(who="the reference")
             else:
                 results = replace(results, run=_without_unused_cotangents(results))
-                return replace(truth, wide=results.holding({**truth.wide, **results}))
+                return replace(runs, results=results.holding({**runs.results, **results}))
         if why_none:
             return why_none
         raise self._last_error()
@@ -152,23 +148,21 @@ class _Search:
             return False
         return len(narrow) == len(narrow.floating_outputs) and not is_random(self._reference, narrow)
 
-    def _paired(self, dtype: DType | None, called: Results) -> Truth:
+    def _paired(self, dtype: DType | None, called: Results) -> ReferenceRuns:
         __tracebackhide__ = True
         narrow, report = self._narrow, Report()
         their_tree = called.tree if isinstance(narrow, Unsupported) else narrow.tree
         report.checked += require_same_structure(self._f.tree, their_tree, self._policy)
 
-        if why := self._declined.get(FLOAT64):
-            report.skip(Part.FLOAT64_REFERENCE(), Why.NO_FLOAT64(why=why, instead=dtype or Why.GIVEN_DTYPES()))
-        if isinstance(narrow, Unsupported):
-            report.skip(Part.REFERENCE_IN_GIVEN_DTYPES(), Why.NEEDS_UPCAST(error=narrow))
+        if isinstance(why := self._declined.get(None), Unsupported):
+            report.skip(Part.REFERENCE_IN_GIVEN_DTYPES(), Why.NEEDS_UPCAST(error=why))
 
         program = replace(self._reference, output_names=output_names(self._f, called))
         wide = _with_our_names(called, Run(program, dtype))
         require_same_shapes(self._f, keyed(Kind.OUTPUT, wide.floating_outputs))
         if isinstance(narrow, Unsupported):
-            return Truth(wide, None, report)
-        return Truth(wide, _with_our_names(narrow, Run(program)), report)
+            return ReferenceRuns(wide, None, report)
+        return ReferenceRuns(wide, _with_our_names(narrow, Run(program)), report)
 
     def _vectors(self, called: Results, mode: Mode) -> dict[str, Leaf]:
         """Cotangents or tangents on the reference's device, in f's dtypes, so that both sides get the same values."""
@@ -181,20 +175,10 @@ class _Search:
         return vectors
 
     def _draws_differ(self, wide: Results) -> bool:
-        """Another dropout mask changes some elements by their own size. Rounding leaves half of their digits."""
-        reference, narrow = self._reference, self._narrow
+        narrow = self._narrow
         if isinstance(narrow, Unsupported) or narrow is wide:
             return False
-        is_known_to_draw = is_random(reference, narrow)
-        if not is_known_to_draw and reference.framework != "jax":
-            return False
-
-        share = math.sqrt(coarsest([*reference.inputs, *narrow.outputs.values()]).eps)
-        for coarse, fine in zip(narrow.floating_outputs.values(), wide.floating_outputs.values(), strict=False):
-            distance = finite_size(widen(coarse.values) - widen(fine.values)).max(initial=0)
-            if distance > share * largest_finite(fine.values):
-                return is_known_to_draw or _draws_from_a_key_of_its_own(narrow)
-        return False
+        return draws_differ(_with_our_names(narrow, replace(wide.run, dtype=None, mode=Mode.CALL, vectors={})), wide)
 
     def _last_error(self) -> Exception:
         return next(why.error for why in reversed(self._declined.values()) if isinstance(why, Unsupported))
@@ -214,17 +198,3 @@ def _without_unused_cotangents(results: Results) -> Run:
     run = results.run
     detached = run.cotangents.keys() - results.differentiable
     return replace(run, vectors={**run.vectors, **{name: zeros_like(run.vectors[name]) for name in detached}})
-
-
-def _draws_from_a_key_of_its_own(called: Results) -> bool:
-    """Only a trace shows that of a JAX function."""
-    draws = False
-
-    def tracing(function: Flat, arrays: Sequence[Any]) -> list[Any]:
-        nonlocal draws
-        draws = _backends.state("jax").draws(function, arrays)
-        return function(arrays)
-
-    keys = keyed(Kind.OUTPUT, called.floating_outputs)
-    execute(Run(called.run.program, mode=Mode.TRACKED), keys, interpreter=tracing)
-    return draws
