@@ -12,6 +12,12 @@ def ignore_constants_in_source_files():
 
 def examples(strategy, count, seed):
     drawn = []
+    for_each_example(drawn.append, strategy, count, seed)
+    return drawn
+
+
+def for_each_example(function, strategy, count, seed):
+    """Call it inside Hypothesis, as a user's test is called."""
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -22,8 +28,7 @@ def examples(strategy, count, seed):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(strategy)
-    def collect(example):
-        drawn.append(example)
+    def test(example):
+        function(example)
 
-    collect()
-    return drawn
+    test()

@@ -1,5 +1,6 @@
 """check_reference on right kernels at inputs that `operands` draws: how often it fails, or cannot tell."""
 
+import itertools
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from pytest_mlnumerics import check_reference
 from pytest_mlnumerics.strategies import operands
 
 from ..harness.cases import FAIL, INCONCLUSIVE, PASS, case
-from ..harness.drawing import examples
+from ..harness.drawing import for_each_example
 from ..harness.tables import verdicts
 from ..subjects.hard_cases import sdpa, up
 
@@ -67,8 +68,12 @@ OPS = {
 
 def declare(name, dtype):
     f, reference, signature = OPS[name]
-    for number, args in enumerate(examples(operands(signature, dtype), EXAMPLES, seed=0)):
-        case(f"example {number}", expected=PASS, check=partial(check_reference, f, reference, args))
+    numbers = itertools.count()
+
+    def declare_example(args):
+        case(f"example {next(numbers)}", expected=PASS, check=partial(check_reference, f, reference, args))
+
+    for_each_example(declare_example, operands(signature, dtype), EXAMPLES, seed=0)
 
 
 def groups():

@@ -129,10 +129,6 @@ def is_module(value: Any) -> bool:
     return any(state(name).is_module(value) for name in loaded())
 
 
-def is_generator(value: Any) -> bool:
-    return any(state(name).is_generator(value) for name in loaded())
-
-
 def _is_state(value: Any) -> bool:
     return any(state(name).is_statistics(value) for name in loaded())
 

@@ -41,10 +41,13 @@ _NAMES = {
     ),
 }
 
+ADDITIONS = ("add", "add_any", "sub", "rsub")
+
 # A fused kernel leaves an error in these that their one rounding does not show. `torch/fused.py` has the reasons.
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 SOFTMAX_BACKWARD = "_softmax_backward_data"
 GELUS = ("gelu", "gelu_backward")
+NORM_BACKWARD = re.compile(r".*norm_backward")
 FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention.*")
 
 # These read a float's bits, or hand bytes to their backward pass, and so mean nothing in another dtype.

@@ -259,10 +259,6 @@ class State:
         """A copy of one of this framework's random generators, or None for anything else."""
         return None
 
-    def generator_state(self, value: Any) -> Randomness | None:
-        """Note the state of one of this framework's random generators. None for anything else."""
-        return None
-
     def is_generator(self, value: Any) -> bool:
         """Whether `value` is a random generator, or a key."""
         return self.generator_copy(value) is not None

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._core.blocks import SAMPLE
 from .._core.dtypes import Array, DType
 from .protocols import Flat
 from .rounding import Rounding
@@ -48,7 +49,9 @@ Recorder: TypeAlias = Callable[[Flat, Sequence[Any], Sequence[DType | None]], Re
 
 
 def fingerprint(values: Array) -> Hashable:
-    """It is the same for a transposed copy."""
+    """It is the same for a transposed copy. Whole numbers, as in a mask, were not rounded, and have none."""
+    if all((part == np.round(part)).all() for part in (values.reshape(-1)[:SAMPLE], values)):
+        return None
     words = np.ascontiguousarray(values).reshape(-1).view(np.uint16)
     squares = np.einsum("i,i", words, words, dtype=np.uint64)
     return values.dtype.name, words.size, int(words.sum(dtype=np.uint64)), int(squares)

@@ -18,6 +18,7 @@ DRAWS = 256
 _NOISE = 0.625  # eps. Rounding to nearest moves by up to 0.5, and a sample must be able to flip whatever that can
 _FLOAT32_NOISE = 4 * FLOAT32.eps  # a kernel's long sums and approximate functions lose more than one rounding
 _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than float32's, and so is this
+_FLOAT32_SPREAD, _FLOAT64_SPREAD = 11, 45  # steps of their grids, which move a value about as far as that noise
 _TERM_SHARE = 0.5  # of that noise. The result gets all of it, and the terms only show what cancels
 _FRACTION_BITS = (1 << 52) - 1  # of a float64
 
@@ -60,15 +61,15 @@ class Grid(NamedTuple):
     smallest_normal: Any = 0.0  # of float16, whose underflow matters
 
     @classmethod
-    def of(cls, dtype: DType, *, at_random: bool = True) -> Grid:
-        """In 16 bits a value goes to one of its two neighbours. In wider dtypes it goes further."""
+    def of(cls, dtype: DType, spread: int) -> Grid:
+        """A value moves at random within `spread` steps of the dtype, and then goes to the nearest one.
+
+        So a spread of 0 rounds to nearest, and one of 1 is stochastic rounding.
+        """
         step = max(round(dtype.eps / FLOAT64.eps), DRAWS)
+        per_draw = spread * step // DRAWS
         smallest_normal = dtype.smallest_normal if dtype is FLOAT16 else 0.0
-        if not at_random:
-            return cls(step, step // 2, 0, smallest_normal)
-        steps = 1 if dtype.eps > FLOAT32.eps else 2 * math.ceil(1.25 * noise_of(dtype) / FLOAT64.eps / step) + 1
-        per_draw = steps * step // DRAWS
-        return cls(step, (per_draw - (steps - 1) * step) // 2, per_draw, smallest_normal)
+        return cls(step, (step - spread * step + per_draw) // 2, per_draw, smallest_normal)
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ class Rounding:
     only: DType | None = None  # or only what was recorded in this dtype does
     spares_pointwise: bool = False  # or only matmuls and their kin, as under autocast
     factors: DType | None = None  # what the operands of a matmul go to
-    precision: DType | None = None  # what the caller allows inside a fused operator, if that is finer than its own
+    precision: DType | None = None  # what a fused operator rounds to inside, if the caller has said so
     widened_to: DType | None = None  # what was recorded in a coarser dtype goes only to this one
     breaks_ties: bool = True  # either way, as another kernel may
+    keeps_losses: bool = False  # whether a norm sums its weight's gradient as its real kernel does, maybe in 16 bits
     moves_inputs: DType | None = None  # by the noise of this dtype
     moves_constants: frozenset[Hashable] = frozenset()  # by their own rounding. These are fingerprints
     lines: frozenset[str | None] | None = None  # nothing but the results of these lines is rounded, and to nearest
@@ -90,10 +92,15 @@ class Rounding:
     def grid(self, site: Site) -> Grid | None:
         if self.lines is not None:
             is_chosen = site.role is Role.RESULT and site.line in self.lines and site.dtype is not FLOAT64
-            return Grid.of(site.dtype, at_random=False) if is_chosen else None
+            return Grid.of(site.dtype, 0) if is_chosen else None
         dtype = self._rounded_to(site)
         is_rounded_already = site.role in (Role.INPUT, Role.FACTOR) and dtype.eps <= site.dtype.eps
-        return None if is_rounded_already else Grid.of(dtype)
+        if is_rounded_already:
+            return None
+        if dtype.eps <= FLOAT32.eps:
+            return Grid.of(dtype, _FLOAT32_SPREAD if dtype is FLOAT32 else _FLOAT64_SPREAD)
+        # A kernel that rounds more than this function does rounds other values, which may lie further from the grid.
+        return Grid.of(dtype, 2 if site.role is Role.RESULT and dtype.eps > site.dtype.eps else 1)
 
     def noise(self, site: Site) -> float:
         """The largest relative move of a value that is not rounded to a grid."""
@@ -104,7 +111,8 @@ class Rounding:
         if site.role in (Role.CONSTANT, Role.LITERAL):
             # `1 - 0.999**step` magnifies the rounding of its literal, where Python would compute in float64.
             is_magnified = site.role is Role.LITERAL and site.dtype is FLOAT32
-            return site.dtype.eps / 2 if is_magnified or site.fingerprint in self.moves_constants else 0.0
+            is_chosen = site.fingerprint is not None and site.fingerprint in self.moves_constants
+            return site.dtype.eps / 2 if is_magnified or is_chosen else 0.0
         if site.role is Role.FACTOR:
             # A 16-bit kernel may multiply and then sum, or add two halves of the sum, where a matmul rounds once.
             rounds_products = self.everything.eps > FLOAT32.eps and site.varies
@@ -136,7 +144,7 @@ class Rounder(ABC):
 
     @abstractmethod
     def moved(self, array: Any, site: Site) -> Any:
-        """Each element times a random factor near 1. Counts and masks stay: a whole number moves only in a tie."""
+        """Each element times a random factor near 1. The zeros and ones of a mask stay."""
 
     def with_noise_in_operands(
         self, family: Family, operands: Sequence[Any], sites: Sequence[Site], result: Site
@@ -162,6 +170,10 @@ class Rounder(ABC):
         leaves_residue = family is Family.SUMS and site.dtype.eps > FLOAT32.eps
         return self.moved(array, site._replace(role=Role.TERM)) if leaves_residue else array
 
+    def with_residue(self, total: Any, term: Any, site: Site) -> Any:
+        """An addition that cancels everywhere hides all rounding before it, where another method leaves a residue."""
+        return self.xp.where(total.any(), total, self.moved(term, site._replace(role=Role.TERM)) - term)
+
     def _onto_grid(self, array: Any, grid: Grid, draws: Any, reinterpret: Callable[[Any, str], Any]) -> Any:
         """No value crosses a power of two, so that a probability or a cosine stays one."""
         bits = reinterpret(array, "int64")
@@ -176,6 +188,12 @@ class Rounder(ABC):
 
     def _times_noise(self, array: Any, noise: Any, draws: Any, site: Site) -> Any:
         """`draws` are floats here."""
-        moved = array + array * ((draws - (DRAWS - 1) / 2) * (2 * noise / DRAWS))
-        stays = abs(array) == math.inf if site.role is Role.CONTENDER else self.xp.round(array) == array
+        share = (draws - (DRAWS - 1) / 2) * (2 * noise / DRAWS)
+        stays = self.xp.round(array) == array
+        if site.role in (Role.CONTENDER, Role.CONSTANT):
+            stays = abs(array) == math.inf
+        elif site.role in (Role.TERM, Role.FACTOR):
+            # In 16 bits every large value is whole. It moves away from zero, so that a count survives `.long()`.
+            share, stays = self.xp.where(stays, abs(share), share), (abs(array) == 1) | (abs(array) == math.inf)
+        moved = array + array * share
         return self.xp.where(stays | ((abs(array) < 1) & (abs(moved) > 1)), array, moved)

@@ -60,7 +60,7 @@ def _against_a_reference(
 ) -> dict[Key, Finding]:
     __tracebackhide__ = True
     truth = exact_truth(Side(comparison.pair.expected, keys), keys, sampler)
-    asked = [key for key in keys if _has_a_formula(key, comparison)]
+    asked = [key for key in keys if _has_a_formula(key, comparison) and truth.is_repeatable]
     # Ranks must all call f equally often, whatever their results are.
     if not any(_backends.state(name).is_distributed() for name in _backends.loaded()):
         stored = truth.as_stored(truth.leaves)
@@ -89,7 +89,7 @@ def _against_itself(
     elif exact:  # autocast has said how it rounds, which the plain run's budget must be told
         findings = _wrong_formula(ask_formula(list(exact), comparison, actual, truth), comparison)
 
-    truth = replace(truth, leaves=dict(pair.expected))
+    truth = replace(truth, leaves=dict(pair.expected), is_exact=False)
     measurements = {
         key: _measure(key, comparison.actual(key), pair.expected[key], Test.ELEMENTS, comparison)
         for key in keys
@@ -147,9 +147,10 @@ def _wrong_formula(formula: Formula, comparison: Comparison) -> dict[Key, Findin
 
 
 def _measure_real_result(key: Key, true: Leaf, formula: Formula, comparison: Comparison, truth: Truth) -> Measurement:
-    """Unless replays have settled its formula, each element is judged too."""
+    """Each element is judged too, unless replays have settled the formula, or if the caller asks for more precision."""
     actual, expected = comparison.actual(key), comparison.pair.expected
-    test = Test.WHOLE if key in formula.settled else Test.WHOLE | Test.ELEMENTS
+    forbids_roundings = comparison.precision and comparison.precision.eps < comparison.working_dtype.eps
+    test = Test.WHOLE if key in formula.settled and not forbids_roundings else Test.WHOLE | Test.ELEMENTS
     is_approximation = comparison.policy.formula_rtol is not None and key in formula.ours
     if is_approximation:  # what the caller allows the formula is no loss of precision
         actual = replace(shifted(actual, formula.ours[key], truth.leaves[key]), dtype=actual.dtype)
@@ -159,7 +160,7 @@ def _measure_real_result(key: Key, true: Leaf, formula: Formula, comparison: Com
         measurement = replace(measurement, formula_rtol=comparison.formula_rtol)
     if expected.run.dtype is None or comparison.is_symmetric:
         measurement = replace(measurement, baseline=expected[key])
-        if measurement.budget and measurement.budget.is_measured and measurement.budget.misses():
+        if measurement.budget and measurement.budget.is_measured:
             measurement.budget.add(expected[key], is_baseline=True)
     return measurement
 

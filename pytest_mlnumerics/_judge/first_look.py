@@ -58,20 +58,18 @@ def first_look(
         return Measurement(actual, expected, rule, None, used=math.inf)
     budget, used, resolution = _measure_floats(actual, values, truth, rule, allowance, comparison, test)
     if Test.WHOLE in test and actual.size and budget.limits.factor:
-        budget.whole = _whole(replace(actual, data=values), exact, is_finite, budget, rule)
+        budget.whole = _whole(replace(actual, data=values), exact, abs(truth) > budget.largest, is_finite, budget, rule)
         budget.judges_elements = Test.ELEMENTS in test
     return Measurement(actual, expected, rule, budget, used, resolution, has_undefined, test=test)
 
 
-def _whole(actual: Leaf, exact: Leaf, is_finite: Any, budget: Budget, rule: Rule) -> Whole:
+def _whole(actual: Leaf, exact: Leaf, is_masked: Any, is_finite: Any, budget: Budget, rule: Rule) -> Whole:
     """`actual` is flat. In 16 bits only one rounding needs no explanation, and in wider dtypes the tolerance."""
     dtype = actual.dtype.in_precision(FLOAT32)
     data = exact.cast(dtype).beside(actual).data.reshape(-1)
     actual, truth = replace(actual, dtype=dtype), replace(actual, data=data, dtype=dtype)
 
-    ignored = ~(abs(data) <= budget.largest * (1 + rule.dtype.eps))
-    if is_finite is not None:
-        ignored |= ~is_finite
+    ignored = is_masked if is_finite is None else is_masked | ~(is_finite & actual.storage.xp.isfinite(data))
     if budget.limits.outliers:
         ignored[budget.missed[np.argsort(-budget.error)[: budget.limits.outliers]]] = True
 

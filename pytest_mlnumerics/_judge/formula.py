@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from .._backends.records import Gap
 from .._backends.rounding import Rounding
 from .._compare.scale import typical_magnitude
-from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType
+from .._core.blocks import sample_positions
+from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType, widen
 from .._core.keys import Key
 from .._core.tolerances import Tolerance
 from .._run.elements import rms_distance, rms_size, shifted
@@ -63,7 +66,7 @@ def ask_formula(keys: Collection[Key], comparison: Comparison, actual: Side, tru
         if _is_close(formula.ours[key], truth.leaves[key], allowances[key].tolerance):
             continue
         measurement = measure(key)
-        if measurement.budget is None or _is_unlike_the_real_result(key, formula.ours[key], comparison, truth):
+        if measurement.budget is None or _is_unlike_the_real_result(key, formula, comparison, truth):
             formula.is_out_of_reach |= measurement.budget is not None and key in formula.run_in
             formula.give_up([key])
         else:
@@ -122,11 +125,19 @@ def _is_close(ours: Leaf, truth: Leaf, tolerance: Tolerance) -> bool:
     return truth.storage.excess(ours.data, truth.data, tolerance.rtol, True) <= (tolerance.atol or 0)
 
 
-def _is_unlike_the_real_result(key: Key, ours: Leaf, comparison: Comparison, truth: Truth) -> bool:
-    """So it is for code that relies on rounding, and for a kernel that takes float32 and reads it as 16 bits."""
-    real, true = comparison.actual(key), truth.leaves[key]
+def _is_unlike_the_real_result(key: Key, formula: Formula, comparison: Comparison, truth: Truth) -> bool:
+    """So it is for code that relies on rounding, and for a kernel that takes float32 but reads or stores 16 bits."""
+    ours, real, true = formula.ours[key], comparison.actual(key), truth.leaves[key]
+    narrow = comparison.working_dtype
+    if key in formula.run_in and _is_held_by(ours, narrow) and not _is_held_by(true, narrow):
+        return True
     gap = rms_distance(ours, true)
     return gap > FAR_WORSE * rms_distance(real, true) and gap > real.dtype.eps * rms_size(true)
+
+
+def _is_held_by(result: Leaf, dtype: DType) -> bool:
+    values = widen(result.take(sample_positions(result.size))).real
+    return bool(np.array_equal(dtype.round(values), values, equal_nan=True))
 
 
 def _unexplained(
@@ -157,10 +168,26 @@ def _unexplained(
         formula.is_out_of_reach = True
         formula.give_up(missing)
         return ()
+    missing = _unlike_a_real_run(missing, formula, actual, truth)
     if missing and comparison.pair.is_reference and all(key.is_derivative for key in missing):
         formula.give_up(tied := explained_by_ties(missing, truth))
         return missing.keys() - tied
     return missing
+
+
+def _unlike_a_real_run(missing: Budgets, formula: Formula, actual: Side, truth: Truth) -> Budgets:
+    """Where a replay faces a real run, the replayed side's own real run counts as a sample.
+
+    The two differ where a function makes its weights with `.bfloat16()`, or takes an eps from its arguments' dtype.
+    """
+    __tracebackhide__ = True
+    if theirs := [key for key in missing if key in formula.run_in and truth.side.gap(key) is None]:
+        for key, leaf in truth.sampler.take(truth.wide_run(theirs), theirs).items():
+            missing[key].add(leaf)
+    if ours := [key for key in missing if key not in formula.run_in and truth.side.gap(key) is not None]:
+        for key, leaf in truth.sampler.take(replace(actual.results.run, dtype=truth.run.dtype), ours).items():
+            missing[key].add(shifted(leaf, formula.ours[key], truth.leaves[key]))
+    return {key: budget for key, budget in missing.items() if budget.misses()}
 
 
 def _rounds_in_a_wide_run(missing: Mapping[Key, object], formula: Formula, actual: Side, truth: Truth) -> bool:

@@ -27,7 +27,7 @@ def findings_for(
 ) -> dict[Key, Finding]:
     __tracebackhide__ = True
     outcomes = {key: _outcome(each, key in needs_precision, comparison) for key, each in measurements.items()}
-    if comparison.pair.is_reference and not truth.is_repeatable:
+    if not truth.is_repeatable:
         outcomes = dict.fromkeys(outcomes, Doubt.NOT_REPEATABLE)
     _apply_special_cases(outcomes, measurements, comparison, truth)
     return {

@@ -16,6 +16,9 @@ def sample_own_noise(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
     __tracebackhide__ = True
     if not any(budget.misses() for budget in budgets.values()):
         return
+    if comparison.is_symmetric and comparison.pair.expected.run.dtype in (None, comparison.working_dtype):
+        for key, budget in budgets.items():
+            budget.add(truth.leaves[key])  # the expected run is no more exact than a sample, so it counts as one
     rounding = replace(_rounding(comparison), moves_inputs=comparison.precision or comparison.working_dtype)
     if comparison.pair.shifts_positions:
         rounding = replace(rounding, moves_constants=truth.side.constants)

@@ -31,6 +31,8 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
         everything=comparison.accumulator,
         factors=precision if precision.eps > FLOAT32.eps else None,  # tensor cores take nothing wider
         precision=comparison.precision,
+        # Such a loss could hide a lost row, unless the formula has ruled that out.
+        keeps_losses=not any(isinstance(each, Budget) and each.judges_elements for each in budgets.values()),
         moves_constants=truth.side.constants if comparison.pair.shifts_positions else frozenset(),
     )
     missing = sampler.fill(budgets, _series(truth, as_recorded))
@@ -43,12 +45,22 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
 
     if precision is TF32 or precision.eps <= comparison.accumulator.eps:
         return {}
-    # A kernel with a float32 result has no reason to round it to 16 bits, unless the caller says that it does.
-    is_finer = {key for key in missing if 0 < comparison.actual(key).dtype.eps < precision.eps}
-    narrow = {key: budget for key, budget in missing.items() if comparison.precision or key not in is_finer}
-    sampler.fill(narrow, _series(truth, replace(as_recorded, everything=precision)))
+    everything = replace(as_recorded, everything=precision)
     if comparison.precision:
+        sampler.fill(missing, _series(truth, everything))
         return {}
+
+    groups: dict[Rounding, Budgets] = {}
+    for key, budget in missing.items():
+        rounding = replace(
+            everything,
+            # A kernel with a float32 result may keep a matmul's result in 16 bits, but has no reason to round the rest.
+            spares_pointwise=0 < comparison.actual(key).dtype.eps < precision.eps,
+            precision=precision if key in imprecise else None,  # as it would be if the caller passed that
+        )
+        groups.setdefault(rounding, {})[key] = budget
+    for rounding, group in groups.items():
+        sampler.fill(group, _series(truth, rounding))
 
     def needs_precision(key: Key) -> bool:
         budget = missing[key]
@@ -58,7 +70,7 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
         is_imprecise = key in imprecise and truth.side.gap(key) is not Gap.KERNEL
         return is_imprecise or budget.rms_error() > FEW_ROUNDINGS * precision.eps
 
-    return dict.fromkeys(filter(needs_precision, narrow), precision)
+    return dict.fromkeys(filter(needs_precision, missing), precision)
 
 
 def _series(truth: Truth, rounding: Rounding) -> Series:

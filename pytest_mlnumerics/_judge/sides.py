@@ -51,9 +51,9 @@ class Side:
                 self._replayed |= self._unscaled(found)
         return {key: self._replayed[key] for key in keys if key in self._replayed}
 
-    def forget_replays(self) -> None:
-        """They take much memory, and can be made again."""
-        self._replayed.clear()
+    def recorded(self, keys: Collection[Key]) -> dict[Key, Leaf]:
+        """The results of `keys` that have any record, as the recorded run gave them."""
+        return self._unscaled({key: self._recordings[key].real[key] for key in keys if self.has_record(key)})
 
     def rounded(self, keys: Collection[Key], rounding: Rounding) -> dict[Key, Leaf]:
         """A replay with noise. It raises if an operator declines the values that it gets."""

@@ -26,7 +26,8 @@ class Truth:
     run: Run  # the real run that gave the leaves which no replay did
     sampler: Sampler
     shifts_positions: bool = False
-    is_repeatable: bool = True  # false once that run has been seen to give other results the next time
+    is_exact: bool = True  # or else the leaves are real results, with their rounding
+    is_repeatable: bool = True  # whether that run gives the same results the next time
     _wide_run: Run | None = None
     _fresh: dict[Key, Leaf] = field(default_factory=dict)
 
@@ -38,13 +39,14 @@ class Truth:
         sample = dict(self.sampler.replay(side, complete, rounding))
 
         others = [key for key in keys if side.gap(key) is not None]
-        centres = side.without_noise(others) if rounding.seed % 2 else {}
+        replayed = others if rounding.seed % 2 else []
+        centres = side.without_noise(replayed) if self.is_exact else side.recorded(replayed)
         sample |= self._centred(self.sampler.replay(side, centres, rounding), centres)
         if rerun := [key for key in others if key not in centres]:
             moved = with_noise(self.run, coarser(rounding.everything, rounding.moves_inputs or FLOAT64), rounding.seed)
             if self.shifts_positions:
                 moved = with_tables_rounded_anew(moved, self.run, rounding.seed)
-            sample |= self._centred(self.sampler.take(moved, rerun), self._fresh_results(rerun))
+            sample |= self._centred(self.sampler.take(moved, rerun), self.fresh_results(rerun))
         return sample
 
     def wide_run(self, keys: Collection[Key]) -> Run:
@@ -73,12 +75,10 @@ class Truth:
                 centred[key] = shifted(sample[key], centres[key], self.leaves[key])
         return centred
 
-    def _fresh_results(self, keys: Collection[Key]) -> Mapping[Key, Leaf]:
+    def fresh_results(self, keys: Collection[Key]) -> Mapping[Key, Leaf]:
         """A fault that outlasts a call, such as a stale workspace, shifts all later runs alike. That is no noise."""
         if missing := [key for key in keys if key not in self._fresh]:
-            fresh = Results(self.run, self.sampler.take(self.run, missing))
-            self.is_repeatable &= not differ_beyond_rounding(fresh, fresh.holding(self.leaves))
-            self._fresh |= fresh
+            self._fresh |= self.sampler.take(self.run, missing)
         return self._fresh
 
 
@@ -93,7 +93,9 @@ def exact_truth(side: Side, keys: Collection[Key], sampler: Sampler) -> Truth:
     results = wide or results
     if why:
         sampler.skip(Part.FLOAT64_REFERENCE(), Why.NO_FLOAT64(why=why, instead=results.run.dtype or Why.GIVEN_DTYPES()))
-    return Truth(side, leaves | {key: results[key] for key in others}, results.run, sampler, _wide_run=results.run)
+    truth = Truth(side, leaves | {key: results[key] for key in others}, results.run, sampler, _wide_run=results.run)
+    truth.is_repeatable = not differ_beyond_rounding(Results(truth.run, truth.fresh_results(others)), results)
+    return truth
 
 
 def _widest(results: Results, keys: Collection[Key]) -> tuple[Results | None, object]:

@@ -81,7 +81,9 @@ def is_random(program: Program, called: Results) -> bool:
     """Whether the function draws from a global generator, or is given a generator or a key."""
     values = [leaf for _, leaf in named_leaves(program.args, program.kwargs)]
     values += [slot.value for place in program.places if place.module for slot in place.module.slots.values()]
-    return bool(called.drew) or any(map(_backends.is_generator, values))
+    return bool(called.drew) or any(
+        _backends.state(name).is_generator(x) for name in _backends.loaded() for x in values
+    )
 
 
 def captured_parameters(program: Program) -> list[Skip]:

@@ -102,8 +102,6 @@ def prepare(request: Request, style: CallStyle) -> Program:
     strangers = [x for x in reachable if id(getattr(x, "__self__", x)) not in passed]
     captured = [module for x in strangers if _backends.is_module(x) and (module := _backends.module(x))]
     roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in captured)]
-    states = [_backends.state(name) for name in _backends.loaded()]
-    generators = [noted for x in strangers for state in states if (noted := state.generator_state(x))]
     return Program(
         request.function,
         request.args,
@@ -115,7 +113,7 @@ def prepare(request: Request, style: CallStyle) -> Program:
         tuple(places),
         Snapshot(roots, reader.known),
         tuple(captured),
-        (*(state.randomness() for state in states), *generators),
+        tuple(_backends.state(name).randomness() for name in _backends.loaded()),
         request.outputs,
         style.region,
         held=request.held,

@@ -77,7 +77,7 @@ class Snapshot:
 
 
 def reached(function: Any) -> list[Any]:
-    """The modules, arrays and generators in a function's closures, defaults, partials, `self` and globals."""
+    """The modules and arrays that `function` holds in closures, defaults, partials, its `self` and its globals."""
     held, seen = [], set()
     pending = [(function, 0)]
     while pending:
@@ -85,7 +85,7 @@ def reached(function: Any) -> list[Any]:
         if type(value) in _ATOMS or id(value) in seen:
             continue
         seen.add(id(value))
-        if owner(value) is not None or _backends.is_module(value) or _backends.is_generator(value):
+        if owner(value) is not None or _backends.is_module(value):
             held.append(value)
         elif depth < _FARTHEST:
             pending += [(part, depth + 1) for part in (*_captured(value), *_parts(value))]

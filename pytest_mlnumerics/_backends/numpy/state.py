@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import pickle
 import random
 from typing import Any
 
@@ -16,18 +15,6 @@ class NumpyState(State):
     def generator_copy(self, value: Any) -> Any:
         is_generator = isinstance(value, np.random.Generator | np.random.RandomState) or type(value) is random.Random
         return copy.deepcopy(value) if is_generator else None
-
-    def generator_state(self, value: Any) -> Randomness | None:
-        if type(value) is random.Random:
-            state = value.getstate()
-            return Randomness(lambda: value.setstate(state), lambda: value.getstate() != state)
-        if isinstance(value, np.random.RandomState):
-            legacy = value.get_state()
-            return Randomness(lambda: value.set_state(legacy), lambda: _differ(value.get_state(), legacy))
-        if isinstance(value, np.random.Generator):
-            bits, before = value.bit_generator, value.bit_generator.state
-            return Randomness(lambda: setattr(bits, "state", before), lambda: _differ(bits.state, before))
-        return None
 
     def randomness(self) -> Randomness:
         python = random.getstate()
@@ -43,11 +30,6 @@ class NumpyState(State):
                 np.random.set_state(numpy)
 
         return Randomness(rewind, lambda: random.getstate() != python or numpy_has_moved(), is_slow=True)
-
-
-def _differ(first: Any, second: Any) -> bool:
-    """A generator's state is a tree with arrays in it."""
-    return pickle.dumps(first) != pickle.dumps(second)
 
 
 STATE = NumpyState()

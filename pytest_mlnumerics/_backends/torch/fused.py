@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
-from ..operators import FUSED_ATTENTION, GELUS, SOFTMAX_BACKWARD, SOFTMAXES, Family
-from ..rounding import Role, Site
+from ..._core.dtypes import FLOAT32, FLOAT64
+from ..._core.exceptions import call_user
+from ..operators import FUSED_ATTENTION, GELUS, NORM_BACKWARD, SOFTMAX_BACKWARD, SOFTMAXES, Family
+from ..rounding import Role, Site, noise_of
+from .modes import each_operator
 from .rounder import TorchRounder
-from .steps import Call
+from .steps import Call, family, mapped, name_of
 
 
 def dropout(mask: torch.Tensor, x: torch.Tensor, dropped: float, is_training: bool | None) -> list[torch.Tensor]:
@@ -27,7 +32,7 @@ def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: Torc
         return result
     accumulator = 2 * rounder.rounding.noise(site._replace(role=Role.TERM))
     if name in GELUS:  # `1 + erf` cancels in the tail. The first argument is its factor, forward and backward
-        return result + args[0] * rounder.uniform(result) * (accumulator / 4)
+        return result + args[0] * rounder.uniform(result) * (accumulator / 2)
     if not result.ndim:
         return result
     if name == SOFTMAX_BACKWARD:
@@ -37,7 +42,7 @@ def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: Torc
 
     # A kernel may round the logsumexp that it subtracts.
     total = args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
-    shift = total * rounder.uniform(total) * accumulator
+    shift = total * rounder.uniform(total) * max(accumulator, noise_of(rounder.rounding.precision or FLOAT64))
     return result + shift if name == "_log_softmax" else (result * shift.exp()).clamp(max=1)
 
 
@@ -54,6 +59,31 @@ def _error_of_row_sum(
     scores = -weights.log().nan_to_num(0, 0, 0).amin(axis, True) / 2
     output = rounder.rounding.noise(site._replace(role=Role.INNER)) if incoming.shape[axis] > 1 else accumulator
     return terms * rounder.uniform(terms) * (accumulator / 4 * scores).clamp(min=output)
+
+
+@functools.cache
+def has_shared_means(op: Any) -> bool:
+    """A norm's backward pass subtracts means from a whole row, so their rounding does not average out."""
+    return bool(NORM_BACKWARD.fullmatch(name_of(op))) and op in decomposition_table
+
+
+def step_by_step(op: Any, args: Any, kwargs: Any, rounder: TorchRounder, site: Site) -> Any:
+    """By torch's decomposition, with each step rounded as a kernel's accumulator is."""
+    inside = site._replace(dtype=site.dtype.in_precision(FLOAT32))
+
+    def operator(inner: Any, args: Any, kwargs: Any) -> Any:
+        if inner.is_view or inner._schema.is_mutable:
+            return call_user(inner, *args, **kwargs)
+        if family(inner) is Family.SUMS:
+            args = _each_tensor(lambda x: rounder.moved(x, inside._replace(role=Role.TERM)), args)
+        return _each_tensor(lambda y: rounder.result(family(inner), y, inside), call_user(inner, *args, **kwargs))
+
+    with each_operator(operator):
+        return call_user(decomposition_table[op], *args, **kwargs)
+
+
+def _each_tensor(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return mapped(lambda x: change(x) if isinstance(x, torch.Tensor) else x, tree)
 
 
 def is_attention(name: str) -> bool:

@@ -11,13 +11,16 @@ import torch
 
 from ..._core.dtypes import as_dtype
 from ..._core.exceptions import call_user, first_supported
-from ..operators import Family, family_of
+from ..operators import ADDITIONS, Family
 from ..records import Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
 from . import fused
 from .arrays import ARRAYS
 from .rounder import TorchRounder
-from .steps import Call, Load, Place, by_name, flat_memory, leaves, mapped
+from .steps import Call, Load, Place, by_name, family, flat_memory, leaves, mapped
+
+# A sum that is under this share of its terms in float64 is zero, but for rounding.
+_RESIDUE_SHARE = 1e-8
 
 
 class TorchRecord(Record):
@@ -31,10 +34,11 @@ class TorchRecord(Record):
     ) -> None:
         """`places` has one for each result that is a dense tensor."""
         self.results, self.gap, self.sizes = results, gap, sizes
+        self.zero_sums: set[Call] = set()  # known once a replay without noise has found them
         self._steps, self._places = steps, places
         self._fingerprints: dict[int, Hashable] = {}
 
-        made = [(call, place) for call in steps if isinstance(call, Call) for place in call.made if _is_floating(place)]
+        made = [(call, place) for call in steps if isinstance(call, Call) for place in call.made if place.is_floating]
         self.dtypes = {as_dtype(place.dtype).part for _, place in made if place.varies}
         self.lines = list(dict.fromkeys(call.line for call, _ in made))
 
@@ -95,7 +99,7 @@ class _Replay:
 
     def call(self, step: Call) -> None:
         args, kwargs = mapped(self.read, (step.args, step.kwargs))
-        returned = list(leaves(self._compute(step, args, kwargs)))
+        returned = leaves(self._compute(step, args, kwargs))
         if self._record.gap:  # what followed in Python holds only for these decisions
             returned = [step.decisions[i].clone() if i in step.decisions else y for i, y in enumerate(returned)]
         for place, result in zip(step.results, returned, strict=False):
@@ -153,33 +157,52 @@ class _WideReplay(_Replay):
 
     def call(self, step: Call) -> None:
         super().call(step)
-        if self._rounder is None or (family := _family(step)) in (Family.MOVES, Family.ORDERS):
+        if self._rounder is None or family(step.op) in (Family.MOVES, Family.ORDERS):
             return
-        for place in filter(_is_floating, step.made):
+        for place in (place for place in step.made if place.is_floating):
             site = _site(place, step)
             if place in step.written:
                 tensor = self.read(place)
-                tensor.copy_(self._rounder.result(family, tensor, site))
+                tensor.copy_(self._rounder.result(family(step.op), tensor, site))
             else:
-                self.memories[place.memory] = self._rounder.result(family, self.memories[place.memory], site)
+                self.memories[place.memory] = self._rounder.result(family(step.op), self.memories[place.memory], site)
 
     def _dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         return _widened(dtype, torch.float64)
 
     def _compute(self, step: Call, args: Any, kwargs: Any) -> Any:
-        if step.name == "native_dropout" or not any(map(_is_floating, (*step.operands, *step.made))):
+        if step.name == "native_dropout" or not step.floats:
             return super()._compute(step, args, mapped(functools.partial(_in, torch.float64), kwargs))
-        site = next(_site(place, step) for place in (*step.made, *step.operands) if _is_floating(place))
+        site = _site(step.floats[0], step)
         if fused.is_attention(step.name):
             return fused.attention(step, by_name(step.op, args, kwargs), self._rounder, site)
 
-        rounder, family = self._rounder, _family(step)
-        if rounder is None:
-            return self._in_widest(step, args, kwargs)
-        if family is Family.ORDERS and not all(map(_is_floating, step.made)) and not step.written:
+        if self._rounder is not None:
+            return self._with_noise(step, args, kwargs, self._rounder, site)
+        returned = self._in_widest(step, args, kwargs)
+        if step.name == "sum" and returned.abs().sum() < _RESIDUE_SHARE * args[0].abs().sum():
+            self._record.zero_sums.add(step)
+        return returned
+
+    def _with_noise(self, step: Call, args: Any, kwargs: Any, rounder: TorchRounder, site: Site) -> Any:
+        """An operator's results before they are rounded."""
+        if family(step.op) is Family.ORDERS and not all(place.is_floating for place in step.made) and not step.written:
             return self._with_ties_broken(step, args, kwargs, rounder, site)
+        if fused.has_shared_means(step.op):
+            gradients = leaves(fused.step_by_step(step.op, args, kwargs, rounder, site))
+            if rounder.rounding.keeps_losses:
+                gradients[1:] = (leaves(self._in_precision(step, args, kwargs, None)))[1:]
+            return gradients
+
         args = self._with_noise_in_operands(step, args, rounder, site)
-        return fused.with_hidden_error(step.name, args, self._in_widest(step, args, kwargs), rounder, site)
+        returned = self._in_widest(step, args, kwargs)
+        # A kernel leaves out a sum that is zero, as the gradient of a softmax's maximum is. It then lacks the
+        # correction that the reference happens to get from that sum's residue.
+        if step in self._record.zero_sums and rounder.tosses_heads():
+            return returned.zero_()
+        if step.name in ADDITIONS and not step.written and _may_cancel(returned, args[0]):
+            return rounder.with_residue(returned, args[0], site)
+        return fused.with_hidden_error(step.name, args, returned, rounder, site)
 
     def _in_widest(self, step: Call, args: Any, kwargs: Any) -> Any:
         """An operator without a float64 kernel runs in float32, or else as it did."""
@@ -187,19 +210,27 @@ class _WideReplay(_Replay):
         def in_precision(precision: torch.dtype | None) -> Any:
             if precision is None:
                 self._record.gap = Gap.KERNEL
-                own = iter(step.operands)
-                given = mapped(lambda x: x.to(next(own).dtype) if isinstance(x, torch.Tensor) else x, (args, kwargs))
-            else:
-                given = mapped(functools.partial(_in, precision), (args, kwargs))
-            if step.name in ("_softmax", "_log_softmax") and precision:  # its flag asks for float32 from float16
-                given = (*given[0][:2], False), given[1]
-            returned = _Replay._compute(self, step, *given)
-            for wide, narrow in zip(leaves((args, kwargs)), leaves(given), strict=True):
-                if step.written and isinstance(wide, torch.Tensor) and narrow is not wide:
-                    wide.copy_(narrow)
-            return returned
+            return self._in_precision(step, args, kwargs, precision)
 
         return first_supported((torch.float64, torch.float32, None), in_precision)
+
+    def _in_precision(self, step: Call, args: Any, kwargs: Any, precision: torch.dtype | None) -> Any:
+        """Without a `precision`, in the recorded dtypes."""
+        if precision is None:
+            own = iter(step.operands)
+            given = mapped(lambda x: x.to(next(own).dtype) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+        elif precision is torch.float64 and not step.names_a_dtype:
+            given = args, kwargs
+        else:
+            given = mapped(functools.partial(_in, precision), (args, kwargs))
+        if step.name in ("_softmax", "_log_softmax") and precision:  # its flag asks for float32 from float16
+            given = (*given[0][:2], False), given[1]
+        returned = super()._compute(step, *given)
+        if step.written and precision is not torch.float64:
+            for wide, narrow in zip(leaves((args, kwargs)), leaves(given), strict=True):
+                if isinstance(wide, torch.Tensor) and narrow is not wide:
+                    wide.copy_(narrow)
+        return returned
 
     def _with_noise_in_operands(self, step: Call, args: Any, rounder: TorchRounder, site: Site) -> Any:
         written = {place.memory for place in step.written}
@@ -208,7 +239,7 @@ class _WideReplay(_Replay):
         if not places:
             return args
         operands, sites = [args[index] for index in places], [_site(place, step) for place in places.values()]
-        noisy = dict(zip(places, rounder.with_noise_in_operands(_family(step), operands, sites, site), strict=True))
+        noisy = dict(zip(places, rounder.with_noise_in_operands(family(step.op), operands, sites, site), strict=True))
         return tuple(noisy.get(index, x) for index, x in enumerate(args))
 
     def _with_ties_broken(self, step: Call, args: Any, kwargs: Any, rounder: TorchRounder, site: Site) -> Any:
@@ -218,16 +249,13 @@ class _WideReplay(_Replay):
         return [y if y.is_floating_point() else index for y, index in zip(plain, other, strict=True)]
 
 
-def _family(step: Call) -> Family:
-    return family_of(step.name) or (Family.POINTWISE if torch.Tag.pointwise in step.op.tags else Family.SUMS)
+def _may_cancel(total: torch.Tensor, term: Any) -> bool:
+    """The first element nearly always shows that it does not."""
+    return total.dtype == getattr(term, "dtype", None) and bool(total.numel()) and not total[(0,) * total.ndim]
 
 
 def _site(place: Place, step: Call) -> Site:
     return Site(Role.RESULT, as_dtype(place.dtype).part, place.varies, step.line)
-
-
-def _is_floating(place: Place) -> bool:
-    return place.dtype.is_floating_point or place.dtype.is_complex
 
 
 def _is_constant(load: Load) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ class TorchRounder(Rounder):
 
     def __init__(self, rounding: Rounding) -> None:
         self.rounding = rounding
-        self._rng = np.random.default_rng(rounding.seed)
+        self._rng = random.Random(rounding.seed)
 
     def rounded(self, array: torch.Tensor, site: Site) -> torch.Tensor:
         if (grid := self.rounding.grid(site)) is None:
@@ -45,6 +46,9 @@ class TorchRounder(Rounder):
         """Random numbers between -1 and 1."""
         return self._in_blocks(like, lambda _, draws: (draws + 0.5) * (2 / DRAWS) - 1, torch.float64)
 
+    def tosses_heads(self) -> bool:
+        return self._rng.random() < 0.5
+
     def _in_blocks(self, array: torch.Tensor, change: Callable[[Any, Any], Any], dtype: torch.dtype) -> torch.Tensor:
         """`change` gets a flat real block, and a draw in `dtype` for each of its elements."""
         if array.is_complex():
@@ -53,9 +57,12 @@ class TorchRounder(Rounder):
             return array
         size = _CPU_BLOCK if array.is_cpu else _DEVICE_BLOCK
         table, flat = _draws(size, array.device, dtype), array.resolve_neg().reshape(-1)
+        if (count := flat.numel()) <= size:
+            offset = self._rng.randrange(_OFFSETS)
+            return change(flat, table[offset : offset + count]).view(array.shape)  # type: ignore[no-any-return]
         changed = torch.empty_like(flat)
-        for start in range(0, len(flat), size):
-            block, offset = flat[start : start + size], int(self._rng.integers(_OFFSETS))
+        for start in range(0, count, size):
+            block, offset = flat[start : start + size], self._rng.randrange(_OFFSETS)
             changed[start : start + size] = change(block, table[offset : offset + len(block)])
         return changed.view(array.shape)
 

@@ -27,16 +27,6 @@ class TorchState(State):
     def generator_copy(self, value: Any) -> Any:
         return value.clone_state() if isinstance(value, torch.Generator) else None
 
-    def generator_state(self, value: Any) -> Randomness | None:
-        if not isinstance(value, torch.Generator):
-            return None
-        state = value.get_state()
-
-        def rewind() -> None:
-            value.set_state(state)
-
-        return Randomness(rewind, lambda: not torch.equal(value.get_state(), state))
-
     def is_distributed(self) -> bool:
         return torch.distributed.is_available() and torch.distributed.is_initialized()
 

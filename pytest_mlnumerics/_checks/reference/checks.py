@@ -256,7 +256,7 @@ def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
     if is_explicit and (policy.precision or policy.formula_rtol is not None or policy.factor != DEFAULT_FACTOR):
         raise ValueError(
-            "rtol, atol and ulps replace the measured budget, so factor, precision and formula_rtol would have no effect"
+            "rtol, atol and ulps replace the measured budget, so factor, precision and formula_rtol have no effect"
         )
     return policy
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +10,11 @@ import numpy as np
 
 from ..._core.dtypes import FLOAT32, FLOAT64, DType, coarser
 from ..._core.exceptions import Unsupported, attempt
-from ..._core.findings import Finding, Report, Stop, Verdict, inconclusive, wrong
+from ..._core.findings import Finding, Report, Stop, inconclusive, wrong
 from ..._core.keys import Key, Kind
 from ..._judge.compare import compare
 from ..._judge.measurement import Test
 from ..._judge.pairs import Pair
-from ..._judge.policy import Policy
 from ..._judge.sides import Side
 from ..._report.words.common import Frame
 from ..._report.words.sequences import Place, Untestable
@@ -86,35 +86,40 @@ def _pair(subject: Subject, actual: Run, expected: Run, keys: list[Key]) -> Pair
 def _compare(subject: Subject, pair: Pair, is_row_by_row: bool) -> Report:
     __tracebackhide__ = True
     pair, policy, run = replace(pair, shifts_positions=is_row_by_row), subject.policy, pair.actual.run
+    if is_row_by_row:
+        pair = replace(pair, keys=_not_explained_by_length(subject, pair))
     report = compare(pair, policy)
     # A function may name its arguments' 16-bit dtype, as for a cache, and so round to it even in a widened run.
     if report.wrong and run.dtype and not policy.precision and _coarsest_eps(pair.actual) > FLOAT32.eps:
-        policy = replace(policy, precision=run.program.input_dtype)
-        report = compare(pair, policy)
-    if is_row_by_row and report.not_passed:
-        explained = _explained_by_length(pair, report, policy)
-        report.findings = [finding for finding in report.findings if finding.key not in explained]
+        report = compare(pair, replace(policy, precision=run.program.input_dtype))
     subject.report.skips += report.skips
     return report
 
 
-def _explained_by_length(pair: Pair, report: Report, policy: Policy) -> set[Key | None]:
-    """The failed results in which the rows alone differ from the batch by no more than the batch's own rounding.
+def _not_explained_by_length(subject: Subject, pair: Pair) -> list[Key]:
+    """The results in which the rows alone differ from the batch by more than the batch's own rounding.
 
     A batch has longer sums and larger positions than a row alone, whose rounding cannot show what those lose. So the
     batch is the expected side here, unless it rounds to a narrower dtype, which must not excuse itself.
     """
     __tracebackhide__ = True
-    batch, rows = pair.actual, pair.expected
-    if any(finding.measurement and finding.measurement.test is Test.FORMULA for finding in report.findings):
-        return set()
-    allowed = coarser(batch.run.program.input_dtype, policy.precision or FLOAT64).eps
-    if _coarsest_eps(batch) > max(allowed, _coarsest_eps(rows)):
-        return set()
-    keys = [finding.key for finding in report.not_passed if finding.key]
-    swapped = compare(replace(pair, actual=rows, expected=batch, keys=keys), policy)
-    report.skips += swapped.skips
-    return {finding.key for finding in swapped.findings if finding.verdict is Verdict.OK}
+    batch, rows, policy = pair.actual, pair.expected, subject.policy
+    report = compare(replace(pair, actual=rows, expected=batch), policy)
+    subject.report.skips += report.skips
+    if batch.recordings:  # or else no result needed any explanation
+        allowed = coarser(batch.run.program.input_dtype, policy.precision or FLOAT64).eps
+        if _coarsest_eps(batch) > allowed and _coarsest_eps(batch) > _coarsest_eps(rows):
+            return list(batch)
+    # After a wrong formula, the precision of the other results has not been judged.
+    return list(batch) if _is_about_the_formula(report) else _keys(report.not_passed)
+
+
+def _is_about_the_formula(report: Report) -> bool:
+    return any(finding.measurement and finding.measurement.test is Test.FORMULA for finding in report.wrong)
+
+
+def _keys(findings: Sequence[Finding]) -> list[Key]:
+    return [finding.key for finding in findings if finding.key]
 
 
 def _coarsest_eps(results: Results) -> float:

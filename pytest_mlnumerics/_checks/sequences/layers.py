@@ -11,12 +11,12 @@ from typing import Any
 
 from ... import _backends
 from ..._backends import argument_trees, owner
-from ..._core.dtypes import Array, DType
+from ..._core.dtypes import FLOAT32, Array, DType
 from ..._core.findings import Location
 from ..._core.keys import Key, Kind
 from ..._core.messages import Message
 from ..._judge.compare import compare
-from ..._judge.pairs import Pair
+from ..._judge.pairs import Agreement, Pair
 from ..._report.words.locating import Layer
 from ..._run.program import Bound, floating
 from ..._run.runner import execute
@@ -88,7 +88,11 @@ def _search(subject: Subject, actual: Batch, expected: Batch, observed: Array, d
     if not keys:
         return Layer.NO_POSITIONS()
 
-    failure = next(iter(compare(Pair(ours, theirs, keys=keys, shifts_positions=True), subject.policy).wrong), None)
+    # A real run in float32 shows a wrong formula by itself, without a record of each step of the other side.
+    is_16_bit = actual.input_dtype.in_precision(dtype).eps > FLOAT32.eps
+    agreement = Agreement.ROUNDING if is_16_bit else Agreement.ELEMENTS
+    pair = Pair(ours, theirs, keys=keys, agreement=agreement, shifts_positions=True)
+    failure = next(iter(compare(pair, subject.policy).wrong), None)
     if failure is None or failure.key is None:
         return Layer.AFTER_THE_LAST()
     return taps.blames[failure.key.name]
