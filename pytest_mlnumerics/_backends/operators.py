@@ -41,9 +41,8 @@ _NAMES = {
     ),
 }
 
-ADDITIONS = ("add", "add_any", "sub", "rsub")
-
 # A fused kernel leaves an error in these that their one rounding does not show. `torch/fused.py` has the reasons.
+ADDITIONS = ("add", "sub", "rsub")
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 SOFTMAX_BACKWARD = "_softmax_backward_data"
 GELUS = ("gelu", "gelu_backward")

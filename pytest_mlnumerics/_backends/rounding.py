@@ -122,6 +122,11 @@ class Rounding:
             return noise_of(coarser(self._rounded_to(site), self.factors or FLOAT64))
         return _TERM_SHARE * noise_of(self._rounded_to(site._replace(role=Role.RESULT)).in_precision(FLOAT32))
 
+    def loses_nothing(self, source: DType, target: DType) -> bool:
+        """Whether a cast needs no rounding, which saves a third of a sample's time."""
+        is_upcast = target.in_precision(self.widened_to).eps <= source.in_precision(self.widened_to).eps
+        return is_upcast and self.everything.eps <= min(FLOAT32.eps, source.eps)
+
     def _rounded_to(self, site: Site) -> DType:
         own = site.dtype.in_precision(self.widened_to)
         if site.role is Role.INNER:
@@ -170,16 +175,18 @@ class Rounder(ABC):
         leaves_residue = family is Family.SUMS and site.dtype.eps > FLOAT32.eps
         return self.moved(array, site._replace(role=Role.TERM)) if leaves_residue else array
 
-    def with_residue(self, total: Any, term: Any, site: Site) -> Any:
-        """An addition that cancels everywhere hides all rounding before it, where another method leaves a residue."""
-        return self.xp.where(total.any(), total, self.moved(term, site._replace(role=Role.TERM)) - term)
-
     def _onto_grid(self, array: Any, grid: Grid, draws: Any, reinterpret: Callable[[Any, str], Any]) -> Any:
         """No value crosses a power of two, so that a probability or a cosine stays one."""
         bits = reinterpret(array, "int64")
-        moved = (bits + (draws * grid.offset_per_draw + grid.lowest_offset)) & -grid.step
-        moved = moved.clip(bits & ~_FRACTION_BITS, (bits + _FRACTION_BITS) & ~_FRACTION_BITS)
-        stays = ((bits & (grid.step - 1)) == 0) | (array != array)
+        moved = draws * grid.offset_per_draw
+        moved += grid.lowest_offset
+        moved += bits
+        moved &= -grid.step
+        ceiling = bits + _FRACTION_BITS
+        ceiling &= ~_FRACTION_BITS
+        moved = moved.clip(bits & ~_FRACTION_BITS, ceiling)
+        stays = (bits & (grid.step - 1)) == 0
+        stays |= array != array
         return self.xp.where(stays, array, reinterpret(moved, "float64"))
 
     def _subnormal_offset(self, array: Any, grid: Grid) -> Any:

@@ -78,6 +78,7 @@ class Budget:
         self.whole: Whole | None = None  # the test of precision, if it is asked
         self.judges_elements = True  # or else `whole` alone bounds them
         self.largest = largest
+        self._elements_suffice = False
 
         self.missed = truth.storage.positions(error.data > tolerance.data)
         self.error = error.take(self.missed)
@@ -110,11 +111,22 @@ class Budget:
             self._baseline_errors = self._errors_at_probes(sample)
         else:
             self._sample_errors.append(self._errors_at_probes(sample))
+        if self._elements_suffice:
+            self.settle_for_elements()
 
     def bounds(self) -> Array:
         """The largest error that is allowed at each of the `missed` elements."""
         if self.whole and not self.judges_elements:
             return np.maximum(self.tolerance, self.whole.largest_allowed)
+        return self._element_bounds()
+
+    def settle_for_elements(self) -> None:
+        """From now on, waive the test of the whole once each element is within its own bound."""
+        self._elements_suffice = True
+        if self.whole and np.count_nonzero(self.error > self._element_bounds()) <= self.limits.outliers:
+            self.whole.is_waived, self.judges_elements = True, True
+
+    def _element_bounds(self) -> Array:
         if self._bounds is None:
             bounds = np.hypot(self.tolerance, self.limits.factor * self._worst_sampled)
             # Another method has its worst luck at other elements, so each may have the noise of the median element.
@@ -130,6 +142,8 @@ class Budget:
     def at_fault(self) -> Elements:
         """The elements that are over their bounds, or else those of the rows that are, or else the probes."""
         is_over = self.error > self.bounds()
+        if not is_over.any():
+            is_over = self.error > self._element_bounds()
         if is_over.any():
             return Elements(self.missed[is_over], self._truth[is_over], self.error[is_over])
         if self.whole and (rows := self.whole.rows_over()).size:

@@ -126,11 +126,14 @@ def _two_questions(
     _note_how_sharply(formula, comparison, report)
     findings = _wrong_formula(formula, comparison)
 
-    measurements, stored = {}, truth.as_stored(truth.leaves)
-    for key in keys:
-        if key not in findings:
-            measurements[key] = _measure_real_result(key, stored[key], formula, comparison, truth)
+    real = {key: _without_approximation(key, formula, comparison, truth) for key in keys if key not in findings}
+    passed, settled = set(formula.ours), formula.settled
     del formula  # it holds all of the actual side in float64
+    stored = truth.as_stored(truth.leaves)
+    measurements = {
+        key: _measure_real_result(key, actual, stored[key], key in passed, key in settled, comparison)
+        for key, actual in real.items()
+    }
     needs_precision = sample_precision(_open_budgets(measurements), comparison, truth)
     return findings | findings_for(measurements, needs_precision, comparison, truth)
 
@@ -146,17 +149,23 @@ def _wrong_formula(formula: Formula, comparison: Comparison) -> dict[Key, Findin
     return findings
 
 
-def _measure_real_result(key: Key, true: Leaf, formula: Formula, comparison: Comparison, truth: Truth) -> Measurement:
-    """Each element is judged too, unless replays have settled the formula, or if the caller asks for more precision."""
-    actual, expected = comparison.actual(key), comparison.pair.expected
-    forbids_roundings = comparison.precision and comparison.precision.eps < comparison.working_dtype.eps
-    test = Test.WHOLE if key in formula.settled and not forbids_roundings else Test.WHOLE | Test.ELEMENTS
-    is_approximation = comparison.policy.formula_rtol is not None and key in formula.ours
-    if is_approximation:  # what the caller allows the formula is no loss of precision
-        actual = replace(shifted(actual, formula.ours[key], truth.leaves[key]), dtype=actual.dtype)
+def _without_approximation(key: Key, formula: Formula, comparison: Comparison, truth: Truth) -> Leaf:
+    """The real result. What the caller's `formula_rtol` allows is no loss of precision, and is taken out of it."""
+    actual = comparison.actual(key)
+    if comparison.policy.formula_rtol is None or key not in formula.ours:
+        return actual
+    return replace(shifted(actual, formula.ours[key], truth.leaves[key]), dtype=actual.dtype)
 
-    measurement = _measure(key, actual, true, test, comparison, has_formula=key in formula.ours)
-    if key in formula.ours:
+
+def _measure_real_result(
+    key: Key, actual: Leaf, true: Leaf, has_formula: bool, is_settled: bool, comparison: Comparison
+) -> Measurement:
+    """Each element is judged too, unless the formula is settled and the caller asks for no extra precision."""
+    expected = comparison.pair.expected
+    forbids_roundings = comparison.precision and comparison.precision.eps < comparison.working_dtype.eps
+    test = Test.WHOLE if is_settled and not forbids_roundings else Test.WHOLE | Test.ELEMENTS
+    measurement = _measure(key, actual, true, test, comparison, has_formula=has_formula)
+    if has_formula:
         measurement = replace(measurement, formula_rtol=comparison.formula_rtol)
     if expected.run.dtype is None or comparison.is_symmetric:
         measurement = replace(measurement, baseline=expected[key])

@@ -58,16 +58,16 @@ def first_look(
         return Measurement(actual, expected, rule, None, used=math.inf)
     budget, used, resolution = _measure_floats(actual, values, truth, rule, allowance, comparison, test)
     if Test.WHOLE in test and actual.size and budget.limits.factor:
-        budget.whole = _whole(replace(actual, data=values), exact, abs(truth) > budget.largest, is_finite, budget, rule)
+        budget.whole = _whole(actual, exact, abs(truth) > budget.largest, is_finite, budget, rule)
         budget.judges_elements = Test.ELEMENTS in test
     return Measurement(actual, expected, rule, budget, used, resolution, has_undefined, test=test)
 
 
 def _whole(actual: Leaf, exact: Leaf, is_masked: Any, is_finite: Any, budget: Budget, rule: Rule) -> Whole:
-    """`actual` is flat. In 16 bits only one rounding needs no explanation, and in wider dtypes the tolerance."""
+    """In 16 bits only one rounding needs no explanation, and in wider dtypes the tolerance."""
     dtype = actual.dtype.in_precision(FLOAT32)
     data = exact.cast(dtype).beside(actual).data.reshape(-1)
-    actual, truth = replace(actual, dtype=dtype), replace(actual, data=data, dtype=dtype)
+    truth = replace(actual, data=data, dtype=dtype)
 
     ignored = is_masked if is_finite is None else is_masked | ~(is_finite & actual.storage.xp.isfinite(data))
     if budget.limits.outliers:
@@ -80,7 +80,7 @@ def _whole(actual: Leaf, exact: Leaf, is_masked: Any, is_finite: Any, budget: Bu
         least = max(default_rtol(FLOAT32) * typical, rule.dtype.subnormal, FLOAT32.smallest_normal)
         floors = Floors(Floor(eps, least), Floor(ROW_EPS * eps, least), Floor(ROW_EPS * eps, least + eps * typical))
     ignored = ignored if ignored.any() else None
-    return Whole(actual, truth, ignored, budget.largest, floors, budget.limits.factor, shape=exact.shape)
+    return Whole(actual, truth, ignored, budget.largest, floors, budget.limits.factor)
 
 
 def _rounded_like(actual: Leaf, expected: Leaf, *, saturates: bool) -> Leaf:

@@ -27,12 +27,13 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
     if not any(budget.misses() for budget in budgets.values()):
         return {}
     sampler, precision = truth.sampler, _precision_of_f(comparison, truth)
+    judges_elements = any(isinstance(each, Budget) and each.judges_elements for each in budgets.values())
     as_recorded = Rounding(
         everything=comparison.accumulator,
         factors=precision if precision.eps > FLOAT32.eps else None,  # tensor cores take nothing wider
         precision=comparison.precision,
-        # Such a loss could hide a lost row, unless the formula has ruled that out.
-        keeps_losses=not any(isinstance(each, Budget) and each.judges_elements for each in budgets.values()),
+        # Such a loss could hide a lost row, unless replays have compared the formula.
+        keeps_losses=comparison.is_symmetric or not judges_elements,
         moves_constants=truth.side.constants if comparison.pair.shifts_positions else frozenset(),
     )
     missing = sampler.fill(budgets, _series(truth, as_recorded))
@@ -45,6 +46,10 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
 
     if precision is TF32 or precision.eps <= comparison.accumulator.eps:
         return {}
+    # A function that may round anywhere is not held to the reference's error. A few roundings of each element will do.
+    for budget in missing.values():
+        if isinstance(budget, Budget):
+            budget.settle_for_elements()
     everything = replace(as_recorded, everything=precision)
     if comparison.precision:
         sampler.fill(missing, _series(truth, everything))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
@@ -29,6 +30,8 @@ MAX_SAMPLES = 32
 # stopped falling. A few misses are given more time, since each may be a ReLU whose input lies within rounding of
 # zero. One sample in three flips that, so 16 samples miss it about once in 650 times.
 HOPELESS_MISSES = {2: 1024, 4: 256, 8: 16, 16: 0}
+# One sample is enough for a result that is off by this share, and by this many times that sample's error.
+CLEAR_ERROR, CLEAR_RATIO = 0.01, 1000
 # Among this many results, some have such luck, so a few misses get all the samples.
 MANY_RESULTS = 8
 # Doubling the samples more than halves the misses that noise causes. Misses that keep this share have stopped falling.
@@ -100,6 +103,8 @@ class Sampler:
 
 
 def _is_hopeless(budget: Budget | Choices, samples: int, misses: int, earlier_misses: int) -> bool:
+    if samples == 1 and isinstance(budget, Budget) and misses > HOPELESS_MISSES[2]:
+        return budget.rms_error() > max(CLEAR_ERROR, CLEAR_RATIO * budget.median_rms_error_of_samples() or math.inf)
     if samples not in HOPELESS_MISSES:
         return False
     if isinstance(budget, Budget) and budget.limits.results >= MANY_RESULTS and misses <= HOPELESS_MISSES[8]:

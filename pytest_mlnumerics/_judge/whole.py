@@ -48,13 +48,11 @@ class _Errors(NamedTuple):
 class Whole:
     """Its limits grow with each run of the expected side. All sizes are in units of the largest true value."""
 
-    def __init__(
-        self, actual: Leaf, truth: Leaf, ignored: Any, largest: float, floors: Floors, factor: float, *, shape: Any
-    ) -> None:
-        """The leaves are flat. `ignored` marks the elements that are no numbers, a mask's fill or allowed outliers."""
+    def __init__(self, actual: Leaf, truth: Leaf, ignored: Any, largest: float, floors: Floors, factor: float) -> None:
+        """`truth` is flat. `ignored` marks infinities, NaNs, a mask's fill and allowed outliers."""
         self._actual, self._truth, self._ignored = actual, truth, ignored
         self._unit, self._factor = largest or 1.0, factor
-        self._row_length = _row_length(shape)
+        self._row_length = _row_length(actual.shape)
 
         self._own = self._errors_of(actual)
         sizes = self._summary(abs(truth.data))
@@ -67,6 +65,7 @@ class Whole:
         self._theirs = _Errors(0.0, 0.0, np.zeros_like(sizes.rows))  # the largest of each so far
         self._second_largest_rows = self._theirs.rows
         self.loss: Loss | None = None
+        self.is_waived = False
         self._runs = 0
         self._breadth: int | None = None
 
@@ -83,7 +82,7 @@ class Whole:
 
     def used(self) -> float:
         """The largest share of a limit that the result takes."""
-        return self._share(self._own, with_rows=bool(self.rows_over().size))
+        return 0.0 if self.is_waived else self._share(self._own, with_rows=bool(self.rows_over().size))
 
     def used_by(self, other: Leaf) -> float:
         return self._share(self._errors_of(other), with_rows=True)
@@ -92,12 +91,14 @@ class Whole:
         """Those that miss their limit, unless they are no more than rare events explain."""
         limits = self._limits().rows
         over = np.flatnonzero(self._own.rows > limits)
-        if over.size <= self._struck_rows():
+        if self.is_waived or over.size <= self._struck_rows():
             return over[:0]
         return over[np.argsort(limits[over] / self._own.rows[over])]
 
     def misses(self) -> int:
         """It is large only if many elements are at fault. A few may be a rare event that a later sample shows."""
+        if self.is_waived:
+            return 0
         limits = self._limits()
         count = self.rows_over().size + (self._own.largest > limits.largest)
         if self._own.rms > limits.rms:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from ..._core.dtypes import FLOAT16, DType, as_dtype
-from ..._core.exceptions import call_user
+from ..._core.exceptions import call_user, first_supported
 from ..protocols import Flat
 from ..records import Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
@@ -20,8 +20,10 @@ from .jaxprs import is_floating, jaxpr_of
 from .replaying import Replay, Value, inner_jaxprs, is_opaque, literal_site
 from .rounder import JaxRounder, noise_tables
 
-# A replay runs a few times at most, so compiling it well would take longer than it saves.
-_QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
+# A replay runs a few times at most, so compiling it well would take longer than it saves. Not every version
+# of XLA knows the second option.
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+_QUICKEST_FIRST = (_UNOPTIMISED | {"xla_cpu_use_fusion_emitters": False}, _UNOPTIMISED)
 
 
 class JaxRecord(Record):
@@ -118,7 +120,7 @@ class JaxRecord(Record):
 
 def _compiled(function: Any, *arguments: Any) -> Any:
     lowered = call_user(jax.jit(function).lower, *arguments)
-    return call_user(lowered.compile, _QUICK_COMPILATION)
+    return first_supported(_QUICKEST_FIRST, functools.partial(call_user, lowered.compile))
 
 
 RECORDING = JaxRecord

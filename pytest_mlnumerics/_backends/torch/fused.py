@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 
 from ..._core.dtypes import FLOAT32, FLOAT64
 from ..._core.exceptions import call_user
-from ..operators import FUSED_ATTENTION, GELUS, NORM_BACKWARD, SOFTMAX_BACKWARD, SOFTMAXES, Family
+from ..operators import ADDITIONS, FUSED_ATTENTION, GELUS, NORM_BACKWARD, SOFTMAX_BACKWARD, SOFTMAXES, Family
 from ..rounding import Role, Site, noise_of
 from .modes import each_operator
 from .rounder import TorchRounder
@@ -28,6 +28,9 @@ def dropout(mask: torch.Tensor, x: torch.Tensor, dropped: float, is_training: bo
 
 def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: TorchRounder, site: Site) -> Any:
     """An operator's result, with the error that a kernel for it may have beside its last rounding."""
+    if name in ADDITIONS and _cancels_everywhere(result, args[0]):
+        # That hides all the rounding before it, where a fused kernel is left with a residue.
+        return rounder.moved(args[0], site._replace(role=Role.TERM)) - args[0] + result
     if name not in (*GELUS, *SOFTMAXES, SOFTMAX_BACKWARD) or not result.numel():
         return result
     accumulator = 2 * rounder.rounding.noise(site._replace(role=Role.TERM))
@@ -44,6 +47,12 @@ def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: Torc
     total = args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
     shift = total * rounder.uniform(total) * max(accumulator, noise_of(rounder.rounding.precision or FLOAT64))
     return result + shift if name == "_log_softmax" else (result * shift.exp()).clamp(max=1)
+
+
+def _cancels_everywhere(total: torch.Tensor, term: Any) -> bool:
+    if total.dtype != getattr(term, "dtype", None) or not total.numel():
+        return False
+    return not total[(0,) * total.ndim] and not total.any()  # the first element nearly always settles it
 
 
 def _error_of_row_sum(

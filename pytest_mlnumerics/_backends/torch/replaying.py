@@ -11,7 +11,7 @@ import torch
 
 from ..._core.dtypes import as_dtype
 from ..._core.exceptions import call_user, first_supported
-from ..operators import ADDITIONS, Family
+from ..operators import Family
 from ..records import Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
 from . import fused
@@ -159,6 +159,10 @@ class _WideReplay(_Replay):
         super().call(step)
         if self._rounder is None or family(step.op) in (Family.MOVES, Family.ORDERS):
             return
+        if step.name == "_to_copy" and len(step.floats) == 2:
+            target, source = (as_dtype(place.dtype) for place in step.floats)
+            if self._rounder.rounding.loses_nothing(source, target):
+                return
         for place in (place for place in step.made if place.is_floating):
             site = _site(place, step)
             if place in step.written:
@@ -200,9 +204,7 @@ class _WideReplay(_Replay):
         # correction that the reference happens to get from that sum's residue.
         if step in self._record.zero_sums and rounder.tosses_heads():
             return returned.zero_()
-        if step.name in ADDITIONS and not step.written and _may_cancel(returned, args[0]):
-            return rounder.with_residue(returned, args[0], site)
-        return fused.with_hidden_error(step.name, args, returned, rounder, site)
+        return returned if step.written else fused.with_hidden_error(step.name, args, returned, rounder, site)
 
     def _in_widest(self, step: Call, args: Any, kwargs: Any) -> Any:
         """An operator without a float64 kernel runs in float32, or else as it did."""
@@ -247,11 +249,6 @@ class _WideReplay(_Replay):
         moved = rounder.moved(args[0], site._replace(role=Role.CONTENDER))
         plain, other = (leaves(self._in_widest(step, (x, *args[1:]), kwargs)) for x in (args[0], moved))
         return [y if y.is_floating_point() else index for y, index in zip(plain, other, strict=True)]
-
-
-def _may_cancel(total: torch.Tensor, term: Any) -> bool:
-    """The first element nearly always shows that it does not."""
-    return total.dtype == getattr(term, "dtype", None) and bool(total.numel()) and not total[(0,) * total.ndim]
 
 
 def _site(place: Place, step: Call) -> Site:
