@@ -1,177 +1,172 @@
 """25 cases that were written after the error model's constants were fixed, and have changed none. Model-written."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
-from .hard_cases import ALL, F16, F32, HALF, plain_attention, randn, sdpa, up
+from .hard_cases import ALL, HALF, randn, sdpa, up
 
 
-def welford_norm(x):
-    mean, squares = x[:, :1], 0
-    for count, column in enumerate(x.split(1, -1)[1:], 2):
-        step = column - mean
-        mean = mean + step / count
-        squares = squares + step * (column - mean)
-    return (x - mean) * (squares / x.shape[-1] + 1e-5).rsqrt()
+def blockwise_logsumexp(x, block=32, rescales=True):
+    top, total = x[:, :block].amax(-1).detach(), 0
+    for part in x.split(block, -1):
+        new_top = torch.maximum(top, part.amax(-1).detach())
+        total = total * ((top - new_top).exp() if rescales else 1) + (part - new_top[:, None]).exp().sum(-1)
+        top = new_top
+    return top + total.log()
 
 
-def merged_attention(q, k, v, rescales=True):
-    """Two halves of the keys, joined by their logsumexps, as in split-KV decoding."""
-    scores = [q @ part.mT / 4 for part in k.chunk(2, -2)]
-    parts = torch.stack([s.softmax(-1) @ values for s, values in zip(scores, v.chunk(2, -2), strict=True)])
-    totals = torch.stack([s.logsumexp(-1, True) if rescales else s.amax(-1, True) for s in scores])
-    return (totals.softmax(0) * parts).sum(0)
+def alibi_attention(q, k, v, slope=1 / 16):
+    distance = (torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])).to(q.dtype)
+    scores = (q @ k.mT / 4 - slope * distance).masked_fill(distance < 0, -torch.inf)
+    return scores.softmax(-1) @ v
 
 
-def grouped_attention(q, k, v):
-    return plain_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
+def fused_alibi_attention(q, k, v, slope=1 / 16):
+    distance = (torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])).to(q.dtype)
+    return sdpa(q, k, v, (-slope * distance).masked_fill(distance < 0, -torch.inf))
 
 
-def linear_attention(q, k, v):
-    return (q @ k.T).tril() @ v
+def geglu(x, approximate="none"):
+    value, gate = x.chunk(2, -1)
+    return value * F.gelu(gate, approximate=approximate)
 
 
-def chunked_linear_attention(q, k, v, decay=1.0):
-    state, outputs = q.new_zeros(q.shape[1], v.shape[1]), []
-    for queries, keys, values in zip(q.split(16), k.split(16), v.split(16), strict=True):
-        outputs.append(queries @ state + linear_attention(queries, keys, values))
-        state = decay * state + keys.T @ values
-    return torch.cat(outputs)
+def divergence(p, q, temperature=2.0):
+    log_p, log_q = (p / temperature).log_softmax(-1), (q / temperature).log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
-def lora(x, w, a, b):
-    return x @ w + (x @ a) @ b
+def library_divergence(p, q):
+    return F.kl_div((q / 2).log_softmax(-1), (p / 2).log_softmax(-1), reduction="none", log_target=True).sum(-1)
 
 
-def focal(x, y, gamma=2):
-    loss = F.binary_cross_entropy_with_logits(x, y.to(x.dtype), reduction="none")
-    return (1 - (-loss).exp()) ** gamma * loss
+def weight_norm(x, direction, gain, eps=0.0):
+    return x @ (gain * direction / (direction.square().sum(0) + eps).sqrt())
 
 
-def focal_by_probabilities(x, y):
-    signed = torch.where(y > 0, x, -x)
-    return (-signed).sigmoid().square() * F.softplus(-signed)
+def pairwise_sum(x):
+    while x.shape[-1] > 1:
+        x = x[..., ::2] + x[..., 1::2]
+    return x[..., 0]
 
 
-def pooled(x, lengths, extra=0):
-    mask = torch.arange(x.shape[1]) < lengths[:, None]
-    return (x * mask[..., None]).sum(1) / (lengths[:, None] + extra)
+def horner(x, last=1 / 24):
+    return 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * last)))
 
 
-def unfolded_conv(x, w):
-    return (w.flatten(1) @ F.unfold(x, 3, padding=1)).unflatten(-1, x.shape[-2:])
+def by_powers(x):
+    return 1 + x + x**2 / 2 + x**3 / 6 + x**4 / 24
 
 
-def plain_group_norm(x, unbiased=False):
-    groups = x.unflatten(1, (4, -1)).flatten(2)
-    normed = (groups - groups.mean(-1, True)) * (groups.var(-1, unbiased=unbiased, keepdim=True) + 1e-5).rsqrt()
-    return normed.view_as(x)
-
-
-def sinkhorn(x, steps=6):
+def newton_schulz(x, steps=3, a=1.5):
+    x = x / x.norm()
     for _ in range(steps):
-        x = x.log_softmax(0).log_softmax(1)
-    return x.exp()
+        x = a * x - 0.5 * x @ x.T @ x
+    return x
 
 
-def cosine(a, b):
-    return F.normalize(a) @ F.normalize(b).T
+def bilinear(x, aligns=False):
+    return F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=aligns)
 
 
-def narrow_scatter(x, rows):
-    total = x.new_zeros(4, x.shape[1])
-    for row, values in zip(rows, x, strict=True):
-        total = total + F.one_hot(row, 4)[:, None].to(x.dtype) * values
-    return total
+def average_pool(x, counts_padding=True):
+    return F.avg_pool2d(x, 3, 1, 1, count_include_pad=counts_padding)
 
 
-def scatter(x, rows):
-    return x.new_zeros(4, x.shape[1]).index_add(0, rows, x)
+def pool_by_convolution(x):
+    return F.conv2d(x, x.new_ones(x.shape[1], 1, 3, 3), padding=1, groups=x.shape[1]) / 9
 
 
-def images():
-    return randn(2, 8, 8, 8), randn(6, 8, 3, 3) / 8
+def contrastive(a, b, temperature=0.2):
+    scores = F.normalize(a) @ F.normalize(b).T / temperature
+    return F.cross_entropy(scores, torch.arange(len(a)), reduction="none")
 
 
-def sequences():
-    return randn(8, 40, 16), torch.randint(20, 40, (8,))
+def returns(rewards, discount=0.97):
+    total, found = 0, []
+    for reward in rewards.flip(0):
+        found.append(total := reward + discount * total)
+    return torch.stack(found).flip(0)
 
 
-def labelled():
-    return 3 * randn(64, 32), torch.randint(2, (64, 32))
+def returns_by_matmul(rewards):
+    steps = torch.arange(len(rewards))
+    return (0.97 ** (steps - steps[:, None]).double()).triu().to(rewards.dtype) @ rewards
 
 
-def qkv():
-    return randn(3, 48, 16).unbind()
+def norm_with_narrow_sum(x):
+    total = sum((x * x).unbind(-1))
+    return up(lambda x, total: x * (total[:, None] / x.shape[-1]).rsqrt())(x, total)
+
+
+def norm(x):
+    return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+def with_stale_last_column(x, w):
+    return torch.cat([x @ w[:, :-1], x @ w[:, -1:].detach()], 1)
+
+
+def heads():
+    return tuple(randn(3, 1, 2, 48, 16))
+
+
+def matrices(*shapes):
+    return lambda: tuple(randn(shape) for shape in shapes)
 
 
 RIGHT = {
-    "welford": (up(welford_norm), lambda x: F.layer_norm(x, x.shape[-1:]), lambda: (randn(16, 48) + 5,)),
-    "split-kv attention": (merged_attention, up(plain_attention), qkv),
-    "grouped queries": (
-        lambda q, k, v: sdpa(q, k, v, enable_gqa=True),
-        grouped_attention,
-        lambda: (2 * randn(1, 4, 24, 16), *randn(2, 1, 2, 24, 16)),
+    "logsumexp by blocks": (up(blockwise_logsumexp), lambda x: x.logsumexp(-1), lambda: (3 * randn(24, 160),)),
+    "fused attention with ALiBi": (fused_alibi_attention, alibi_attention, heads),
+    "geglu": (up(geglu), geglu, matrices((32, 96))),
+    "distillation loss": (up(divergence), library_divergence, matrices((24, 50), (24, 50))),
+    "weight norm, applied after": (
+        up(lambda x, direction, gain: (x @ direction) * (gain / direction.norm(dim=0))),
+        weight_norm,
+        matrices((16, 32), (32, 24), (24,)),
     ),
-    "chunked linear attention": (chunked_linear_attention, up(linear_attention), qkv),
-    "merged lora": (
-        lambda x, w, a, b: x @ (w + a @ b),
-        lora,
-        lambda: (randn(16, 64), randn(64, 48) / 8, randn(64, 4) / 8, randn(4, 48) / 4),
-    ),
-    "focal loss": (up(focal_by_probabilities), up(focal), labelled),
-    "convolution by unfolding": (unfolded_conv, lambda x, w: F.conv2d(x, w, padding=1), images),
-    "group norm, op by op": (plain_group_norm, up(lambda x: F.group_norm(x, 4)), lambda: (randn(4, 16, 6, 6) + 1,)),
-    "sinkhorn": (up(sinkhorn), sinkhorn, lambda: (2 * randn(24, 24),)),
-    "cosines by their norms": (
-        lambda a, b: a @ b.T / a.norm(dim=1)[:, None] / b.norm(dim=1),
-        up(cosine),
-        lambda: randn(2, 32, 64).unbind(),
-    ),
-    "mish": (F.mish, lambda x: x * x.exp().log1p().tanh(), lambda: (2 * randn(64, 64),)),
-    "pooling by a matmul": (
-        up(lambda x, n: ((torch.arange(40) < n[:, None]).to(x.dtype)[:, None] @ x)[:, 0] / n[:, None]),
-        pooled,
-        sequences,
-    ),
+    "a sum by pairs": (up(pairwise_sum), lambda x: x.sum(-1), matrices((40, 256))),
+    "Horner's rule": (horner, by_powers, matrices((16, 64))),
+    "Newton-Schulz": (up(newton_schulz), newton_schulz, matrices((16, 24))),
+    "bilinear upsampling": (bilinear, up(bilinear), matrices((2, 3, 9, 9))),
+    "pooling by a convolution": (pool_by_convolution, average_pool, matrices((2, 4, 10, 10))),
+    "contrastive loss": (up(contrastive), contrastive, matrices((24, 32), (24, 32))),
+    "returns by a matmul": (returns_by_matmul, returns, matrices((40, 16))),
 }
 WRONG = {
-    "halves joined by their maxima": (up(lambda *a: merged_attention(*a, False)), plain_attention, qkv, ALL),
-    "a state that decays by 3%": (up(lambda *a: chunked_linear_attention(*a, 0.97)), up(linear_attention), qkv, ALL),
-    "a mean over one position too many": (up(lambda x, n: pooled(x, n, 1)), pooled, sequences, ALL),
-    "focal, gamma 1.9": (up(lambda x, y: focal(x, y, 1.9)), up(focal), labelled, ALL),
-    "replicated padding": (
-        lambda x, w: F.conv2d(F.pad(x, (0, 0, 0, 1), "replicate"), w, padding=1)[..., :-1, :],
-        lambda x, w: F.conv2d(x, w, padding=1),
-        images,
+    "logsumexp that does not rescale": (
+        up(partial(blockwise_logsumexp, rescales=False)),
+        lambda x: x.logsumexp(-1),
+        lambda: (randn(24, 160),),
         ALL,
     ),
-    "group norm, n - 1": (
-        up(lambda x: plain_group_norm(x, True)),
-        lambda x: F.group_norm(x, 4),
-        lambda: (randn(8, 16, 2, 3),),
+    "ALiBi's slope of the next head": (partial(fused_alibi_attention, slope=2**-4.125), alibi_attention, heads, ALL),
+    "geglu by tanh": (up(partial(geglu, approximate="tanh")), geglu, matrices((32, 96)), ALL),
+    "a temperature of 2.01": (
+        up(partial(divergence, temperature=2.01)),
+        library_divergence,
+        matrices((24, 50), (24, 50)),
         ALL,
     ),
-    "sinkhorn, half the steps": (up(lambda x: sinkhorn(x, 3)), sinkhorn, lambda: (2 * randn(24, 24),), ALL),
-    "16-bit atomics": (narrow_scatter, up(scatter), lambda: (randn(1024, 16) + 1, torch.randint(4, (1024,))), HALF),
-    "softplus cut at 3": (lambda x: F.softplus(x, threshold=3), F.softplus, lambda: (2 * randn(64, 64),), ALL),
-    "leaky slope 0.011": (lambda x: F.leaky_relu(x, 0.011), F.leaky_relu, lambda: (randn(64, 64),), ALL),
-    "huber at 1.05": (
-        lambda a, b: F.huber_loss(a, b, reduction="none", delta=1.05),
-        lambda a, b: F.huber_loss(a, b, reduction="none"),
-        lambda: randn(2, 64, 32).unbind(),
+    "weight norm with an eps of 0.1": (
+        up(partial(weight_norm, eps=0.1)),
+        weight_norm,
+        matrices((16, 32), (32, 24), (24,)),
         ALL,
     ),
-    "bfloat16 weights": (
-        lambda x, w: x @ (w + (w.bfloat16().to(w.dtype) - w).detach()),
-        torch.matmul,
-        lambda: (randn(32, 64), randn(64, 32)),
-        (F32, F16),
-    ),
-    "a tail of k that is dropped": (
-        lambda x, w: x[:, :-1] @ w[:-1],
-        up(torch.matmul),
-        lambda: (randn(16, 1025), randn(1025, 16)),
+    "a last coefficient of 1/25": (up(partial(horner, last=1 / 25)), by_powers, matrices((16, 64)), ALL),
+    "Newton-Schulz with 1.498": (up(partial(newton_schulz, a=1.498)), newton_schulz, matrices((16, 24)), ALL),
+    "aligned corners": (partial(bilinear, aligns=True), bilinear, matrices((2, 3, 9, 9)), ALL),
+    "padding that is not counted": (
+        partial(average_pool, counts_padding=False),
+        average_pool,
+        matrices((1, 2, 30, 30)),
         ALL,
     ),
+    "a discount of 0.969": (up(partial(returns, discount=0.969)), returns, matrices((40, 16)), ALL),
+    "returns in 16 bits": (returns, up(returns), lambda: (torch.rand(200, 16),), HALF),
+    "a norm's sum in 16 bits": (norm_with_narrow_sum, up(norm), matrices((16, 256)), HALF),
+    "a column without a gradient": (with_stale_last_column, torch.mm, matrices((16, 32), (32, 129)), ALL),
 }

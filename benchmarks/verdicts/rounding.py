@@ -11,21 +11,24 @@ import torch
 
 from pytest_mlnumerics import check_reference
 
-from ..harness.cases import FAIL, PASS, case
-from ..harness.tables import false_alarms, false_passes, grouped
-from ..subjects import adversarial_cases, hard_cases, held_out_cases, jax_cases, kernel_cases
+from ..harness.cases import FAIL, INCONCLUSIVE, PASS, case
+from ..harness.tables import grouped, verdicts
+from ..subjects import adversarial_cases, further_cases, hard_cases, held_out_cases, jax_cases, kernel_cases
 from ..subjects.compiled import as_kernel
 
+HELD_OUT = "held out"
 # Each set of cases with its number of seeds.
 SETS = {
     "hard": (hard_cases, 3),
     "adversarial": (adversarial_cases, 2),
     "kernels": (kernel_cases, 2),
     "in JAX": (jax_cases, 1),
-    "held out": (held_out_cases, 2),
+    "further": (further_cases, 2),
+    HELD_OUT: (held_out_cases, 2),
 }
 # The torch cases also run as compiled kernels, which take these dtypes beside their own.
 COMPILED = {"compiled, and takes float32": [torch.float32], "compiled for one dtype": []}
+AS_IT_IS = "as it is"
 BY_HAND = "by hand"
 
 
@@ -97,10 +100,29 @@ def groups():
     }
 
 
+def counts(outcomes):
+    right, wrong = verdicts(outcomes, PASS), verdicts(outcomes, FAIL)
+    return [share(right.count(FAIL), right), share(right.count(INCONCLUSIVE), right), share(wrong.count(PASS), wrong)]
+
+
+def counts_by_hand(outcomes):
+    right, wrong = verdicts(outcomes, PASS, BY_HAND), verdicts(outcomes, FAIL, BY_HAND)
+    return [share(right.count(FAIL), right), "", share(wrong.count(PASS), wrong)]
+
+
+def share(count, among):
+    return f"{count} of {len(among):,} ({count / len(among):.1%})"
+
+
+def table_of(outcomes):
+    ways = grouped(outcomes, lambda outcome: outcome.case[-1] if outcome.case[-1] in COMPILED else AS_IT_IS)
+    return [
+        ["`f`", "right: fail", "right: inconclusive", "wrong: pass"],
+        *([way, *counts(own)] for way, own in ways.items()),
+        ["the rule by hand, in any of these ways", *counts_by_hand(ways[AS_IT_IS])],
+    ]
+
+
 def tables(outcomes):
-    table = [["cases", "right: do not pass", "wrong: pass", "by hand, right: fail", "by hand, wrong: pass"]]
-    for name, own in grouped(outcomes, lambda outcome: outcome.group[0]).items():
-        table.append(
-            [name, false_alarms(own), false_passes(own), false_alarms(own, BY_HAND), false_passes(own, BY_HAND)]
-        )
-    return {"rounding": table}
+    is_held_out = grouped(outcomes, lambda outcome: outcome.group[0] == HELD_OUT)
+    return {"rounding": table_of(is_held_out[False]), "rounding, held out": table_of(is_held_out[True])}

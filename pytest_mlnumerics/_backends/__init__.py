@@ -129,6 +129,10 @@ def is_module(value: Any) -> bool:
     return any(state(name).is_module(value) for name in loaded())
 
 
+def is_distributed() -> bool:
+    return any(state(name).is_distributed() for name in loaded())
+
+
 def _is_state(value: Any) -> bool:
     return any(state(name).is_statistics(value) for name in loaded())
 

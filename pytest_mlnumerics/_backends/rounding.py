@@ -99,7 +99,7 @@ class Rounding:
             return None
         if dtype.eps <= FLOAT32.eps:
             return Grid.of(dtype, _FLOAT32_SPREAD if dtype is FLOAT32 else _FLOAT64_SPREAD)
-        # A kernel that rounds more than this function does rounds other values, which may lie further from the grid.
+        # A kernel that rounds where this function does not rounds other values, which may lie further from the grid.
         return Grid.of(dtype, 2 if site.role is Role.RESULT and dtype.eps > site.dtype.eps else 1)
 
     def noise(self, site: Site) -> float:

@@ -78,7 +78,7 @@ class Budget:
         self.whole: Whole | None = None  # the test of precision, if it is asked
         self.judges_elements = True  # or else `whole` alone bounds them
         self.largest = largest
-        self._elements_suffice = False
+        self._waives_up_to = 0.0
 
         self.missed = truth.storage.positions(error.data > tolerance.data)
         self.error = error.take(self.missed)
@@ -111,8 +111,8 @@ class Budget:
             self._baseline_errors = self._errors_at_probes(sample)
         else:
             self._sample_errors.append(self._errors_at_probes(sample))
-        if self._elements_suffice:
-            self.settle_for_elements()
+        if self._waives_up_to:
+            self.settle_for_elements(self._waives_up_to)
 
     def bounds(self) -> Array:
         """The largest error that is allowed at each of the `missed` elements."""
@@ -120,10 +120,13 @@ class Budget:
             return np.maximum(self.tolerance, self.whole.largest_allowed)
         return self._element_bounds()
 
-    def settle_for_elements(self) -> None:
-        """From now on, waive the test of the whole once each element is within its own bound."""
-        self._elements_suffice = True
-        if self.whole and np.count_nonzero(self.error > self._element_bounds()) <= self.limits.outliers:
+    def has_each_element_within_its_bound(self) -> bool:
+        return bool(np.count_nonzero(self.error > self._element_bounds()) <= self.limits.outliers)
+
+    def settle_for_elements(self, up_to: float) -> None:
+        """From now on, waive a miss of the whole by up to this factor once each element is within its own bound."""
+        self._waives_up_to = up_to
+        if self.whole and self.whole.used() <= up_to and self.has_each_element_within_its_bound():
             self.whole.is_waived, self.judges_elements = True, True
 
     def _element_bounds(self) -> Array:

@@ -62,7 +62,7 @@ def _against_a_reference(
     truth = exact_truth(Side(comparison.pair.expected, keys), keys, sampler)
     asked = [key for key in keys if _has_a_formula(key, comparison) and truth.is_repeatable]
     # Ranks must all call f equally often, whatever their results are.
-    if not any(_backends.state(name).is_distributed() for name in _backends.loaded()):
+    if not _backends.is_distributed():
         stored = truth.as_stored(truth.leaves)
         asked = [key for key in asked if not _shows_its_formula(key, stored[key], comparison)]
     return _two_questions(keys, asked, comparison, truth, report)

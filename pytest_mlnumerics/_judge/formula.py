@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from .. import _backends
 from .._backends.records import Gap
 from .._backends.rounding import Rounding
 from .._compare.scale import typical_magnitude
@@ -23,6 +24,7 @@ from .budget import Budget
 from .first_look import first_look
 from .measurement import Measurement, Test
 from .pairs import Allowance, Comparison
+from .precision import FEW_ROUNDINGS
 from .sampling import Budgets, Sample
 from .sides import Side
 from .special_cases import explained_by_ties
@@ -40,6 +42,7 @@ class Formula:
 
     ours: dict[Key, Leaf] = field(default_factory=dict)  # the actual side's wide results
     run_in: dict[Key, DType] = field(default_factory=dict)  # for those that come from a real run, its dtype
+    wide_run: Side | None = None  # that run
     measurements: dict[Key, Measurement] = field(default_factory=dict)
     is_out_of_reach: bool = False  # whether some result has neither a complete record nor a wide run, on either side
     wrong: set[Key] = field(default_factory=set)
@@ -103,7 +106,9 @@ def _wide_results(keys: Collection[Key], comparison: Comparison, actual: Side) -
     for dtype in wider_precisions(program):
         if not (is_kernel and dtype is FLOAT64) and isinstance(wide := widened(actual.results, others, dtype), Results):
             formula.ours |= wide
-            formula.run_in = dict.fromkeys(others, dtype)
+            formula.run_in, formula.wide_run = dict.fromkeys(others, dtype), Side(wide, others)
+            if _backends.is_distributed():  # ranks must all call f equally often, whatever their results are
+                formula.wide_run.record()
             break
     return formula
 
@@ -127,11 +132,10 @@ def _is_close(ours: Leaf, truth: Leaf, tolerance: Tolerance) -> bool:
 def _is_unlike_the_real_result(key: Key, formula: Formula, comparison: Comparison, truth: Truth) -> bool:
     """So it is for code that relies on rounding, and for a kernel that takes float32 but reads or stores 16 bits."""
     ours, real, true = formula.ours[key], comparison.actual(key), truth.leaves[key]
-    narrow = comparison.working_dtype
+    gap, size, narrow = rms_distance(ours, true), rms_size(true), comparison.working_dtype
     if key in formula.run_in and _is_held_by(ours, narrow) and not _is_held_by(true, narrow):
-        return True
-    gap = rms_distance(ours, true)
-    return gap > FAR_WORSE * rms_distance(real, true) and gap > real.dtype.eps * rms_size(true)
+        return gap < FEW_ROUNDINGS * narrow.eps * size or gap > FAR_WORSE * rms_distance(real, true)
+    return gap > FAR_WORSE * rms_distance(real, true) and gap > real.dtype.eps * size
 
 
 def _is_held_by(result: Leaf, dtype: DType) -> bool:
@@ -165,7 +169,7 @@ def _unexplained(
         return sample | {key: shifted(sample[key], leaf, formula.ours[key]) for key, leaf in noisy.items()}
 
     missing = sampler.fill(budgets, of_both_sides)
-    if missing and _rounds_in_a_wide_run(missing, formula, actual, truth):
+    if missing and _rounds_in_a_wide_run(missing, formula, truth):
         formula.is_out_of_reach = True
         formula.give_up(missing)
         return ()
@@ -191,10 +195,10 @@ def _unlike_a_real_run(missing: Budgets, formula: Formula, actual: Side, truth: 
     return {key: budget for key, budget in missing.items() if budget.misses()}
 
 
-def _rounds_in_a_wide_run(missing: Mapping[Key, object], formula: Formula, actual: Side, truth: Truth) -> bool:
+def _rounds_in_a_wide_run(missing: Collection[Key], formula: Formula, truth: Truth) -> bool:
     """Whether a real run in a wide dtype is seen to cast to 16 bits all the same."""
     __tracebackhide__ = True
-    runs = [replace(actual.results.run, dtype=dtype) for dtype in set(formula.run_in.values())]
-    runs += [truth.run] * any(truth.side.gap(key) for key in missing)
-    sides = (Side(Results(run, {key: truth.leaves[key] for key in missing}), missing) for run in runs)
+    sides = [formula.wide_run] if formula.wide_run else []
+    if any(truth.side.gap(key) for key in missing):
+        sides.append(Side(Results(truth.run, truth.leaves), missing))
     return any(side.coarsest.eps > FLOAT32.eps for side in sides)

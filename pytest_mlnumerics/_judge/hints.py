@@ -115,11 +115,20 @@ def precision_hint(wrong: Sequence[Finding], policy: Policy) -> list[Message]:
     pair = wrong[0].pair
     pair = replace(pair, keys=[finding.key for finding in wrong if finding.key and finding.pair is pair])
     comparison = Comparison(pair, policy)
+    may_round_more = not comparison.precision and comparison.working_dtype.eps > FLOAT32.eps
+    if may_round_more and all(map(_misses_only_as_a_whole, budgets)):
+        return [Hint.PRECISION(dtype=comparison.working_dtype)]
     for dtype in _coarser_precisions(comparison.precision or comparison.working_dtype):
         could_explain = SMALLEST_ROUNDING_ERROR < max(errors) / dtype.eps <= FEW_ROUNDINGS
         if could_explain and not compare(pair, replace(policy, precision=dtype)).not_passed:
             return [Hint.TF32() if dtype is TF32 else Hint.PRECISION(dtype=dtype)]
     return []
+
+
+def _misses_only_as_a_whole(budget: object) -> bool:
+    if not isinstance(budget, Budget) or any(statistic.is_over for statistic in budget.statistics().values()):
+        return False
+    return budget.has_each_element_within_its_bound()
 
 
 def _coarser_precisions(current: DType) -> list[DType]:

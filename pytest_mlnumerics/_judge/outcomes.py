@@ -12,7 +12,7 @@ from .._report.words.common import Difference, Doubt
 from .._run.elements import is_all_zero
 from .budget import GROSS_ERROR, Budget, Trend
 from .choices import Choices
-from .measurement import Measurement
+from .measurement import Measurement, Test
 from .pairs import Comparison, Pair
 from .precision import FEW_ROUNDINGS
 from .special_cases import explained_by_ties, true_zeros
@@ -64,7 +64,7 @@ def _outcome(measurement: Measurement, needs_precision: bool, comparison: Compar
             return Verdict.WRONG
         # Steps of one size that are rounded to nearest all err alike. With the formula settled, that is all it is.
         is_small = all(abs(each.value) <= FEW_ROUNDINGS * comparison.working_dtype.eps for each in failing)
-        if budget.judges_elements or not is_small or comparison.policy.unbiased:
+        if Test.ELEMENTS in measurement.test or not is_small or comparison.policy.unbiased:
             return Doubt.SHARED_BIAS
     if measurement.has_undefined:
         return Doubt.UNDEFINED

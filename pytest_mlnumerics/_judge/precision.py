@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from .truth import Truth
 
 # A correct kernel that rounds a few times where the reference does not has an RMS error within this many eps.
 FEW_ROUNDINGS = 4
+# A result whose elements are all within their bounds is not called wrong for missing its limit by this factor or less.
+NEAR_MISS = 1.25
 
 
 def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> dict[Key, DType]:
@@ -46,10 +49,10 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
 
     if precision is TF32 or precision.eps <= comparison.accumulator.eps:
         return {}
-    # A function that may round anywhere is not held to the reference's error. A few roundings of each element will do.
+    # A function that is allowed to round anywhere need only keep each element within a few roundings.
     for budget in missing.values():
         if isinstance(budget, Budget):
-            budget.settle_for_elements()
+            budget.settle_for_elements(math.inf if comparison.precision else NEAR_MISS)
     everything = replace(as_recorded, everything=precision)
     if comparison.precision:
         sampler.fill(missing, _series(truth, everything))

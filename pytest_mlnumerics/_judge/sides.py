@@ -26,6 +26,10 @@ class Side:
         self._replayed: dict[Key, Leaf] = {}
         self._unreplayable: set[Key] = set()
 
+    def record(self) -> None:
+        """Now, and not only if it is asked."""
+        _ = self._recordings
+
     def gap(self, key: Key) -> Gap | None:
         """None if a replay shows all that went into this result."""
         recording = self._recordings[key]

@@ -109,6 +109,11 @@ KEYWORDS = {
     "seed": (CHECKS, 7, [(1.5, TypeError, "seed must be an int"), (-1, ValueError, "seed must be at least 0")]),
     "err_msg": (CHECKS, "my kernel", [(3, TypeError, "err_msg must be a string")]),
     "precision": (COMPARE_TWO_RUNS, " TF32", [("int8", ValueError, "unknown precision 'int8'")]),
+    "formula_rtol": (
+        COMPARE_TWO_RUNS,
+        1e-3,
+        [(-1, ValueError, "formula_rtol must"), ("1%", TypeError, "formula_rtol")],
+    ),
     "kwargs": (SELECT, {}, [([1], TypeError, "kwargs must be a dict")]),
     "outputs": (SELECT, lambda y: y, [("logits", TypeError, "outputs must be a function")]),
     "wrt": (SELECT, 0, [(5, ValueError, "wrt=5 selects nothing"), ([1.5], TypeError, "wrt takes positions")]),
@@ -155,8 +160,30 @@ def test_a_tolerance_for_comparisons_reaches_the_reference_checks_and_no_other(c
 
 
 def test_the_shared_keywords_have_one_default():
-    defaults = {"seed": 0, "precision": None, "kwargs": None, "outputs": None, "wrt": None, "err_msg": ""}
+    defaults = {
+        "seed": 0,
+        "precision": None,
+        "formula_rtol": None,
+        "kwargs": None,
+        "outputs": None,
+        "wrt": None,
+        "err_msg": "",
+    }
     for check in set(CHECKS) - {check_grads, check_jvp, check_vjp}:  # whose defaults a marker may replace
         parameters = inspect.signature(getattr(mln, check.__name__)).parameters
         for name in defaults.keys() & parameters.keys():
             assert parameters[name].default == defaults[name]
+
+
+HAVE_TWO_FORMULAS = [
+    check for check in COMPARE_TWO_RUNS if check not in (check_finite, check_causal, check_padding, check_packing)
+]
+
+
+@pytest.mark.parametrize("check", HAVE_TWO_FORMULAS, ids=named)
+def test_formula_rtol_accepts_an_approximation_and_no_more(check):
+    with pytest.raises(AssertionError):
+        check(1e-3)
+    assert check(1e-3, formula_rtol=1e-2).checked
+    with pytest.raises(AssertionError):
+        check(0.05, formula_rtol=1e-2)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.subjects.compiled import as_kernel
 from pytest_mlnumerics._core.dtypes import FLOAT64
 from pytest_mlnumerics._core.findings import Verdict
 from pytest_mlnumerics._core.keys import Key, Kind
@@ -74,7 +75,7 @@ def test_a_narrower_result_is_held_to_its_twins_dtype():
     assert compared(lambda x: x.sin().bfloat16(), torch.sin).wrong
 
 
-def test_the_actual_side_is_never_run_again():
+def test_the_actual_side_is_run_again_only_to_record_it():
     calls = []
 
     def actual(x):
@@ -82,7 +83,7 @@ def test_the_actual_side_is_never_run_again():
         return cancelling(x) * 1.5
 
     assert compared(actual, cancelling).wrong
-    assert len(calls) == 2  # the plan's own call, and the run that is compared
+    assert len(calls) == 3  # the plan's own call, the run that is compared, and its record
 
 
 def test_each_result_gets_a_finding_of_its_own():
@@ -108,7 +109,7 @@ def test_each_kind_of_agreement_has_its_own_limit(agreement, passing, failing):
 
 
 def test_a_common_factor_fails_though_each_element_is_within_its_tolerance():
-    [finding] = compared(lambda x: x * 1.012, lambda x: x * 1, X.bfloat16()).wrong
+    [finding] = compared(lambda x: x * 1.012, lambda x: x * 1, X.bfloat16(), agreement=Agreement.ELEMENTS).wrong
     assert not finding.measurement.budget.elements_over()
 
 
@@ -142,7 +143,7 @@ def test_a_result_that_is_mostly_rounding_is_inconclusive():
 def test_a_sample_that_raises_is_reported_and_excuses_nothing():
     def takes_only_these_values(x):
         assert torch.equal(x, X)
-        return cancelling(x)
+        return as_kernel(cancelling, [x.dtype])(x)
 
     report = compared(cancelling_in_reverse, takes_only_these_values)
     assert report.wrong
@@ -151,7 +152,7 @@ def test_a_sample_that_raises_is_reported_and_excuses_nothing():
 
 def test_a_sample_of_another_shape_is_reported():
     def shrinks_for_other_values(x):
-        return cancelling(x if torch.equal(x, X) else x[1:])
+        return as_kernel(cancelling, [x.dtype])(x if torch.equal(x, X) else x[1:])
 
     report = compared(cancelling_in_reverse, shrinks_for_other_values)
     assert [(skip.part.topic, skip.why.topic) for skip in report.skips] == [(Part.SAMPLES, Why.SAMPLE_CHANGES_SHAPE)]

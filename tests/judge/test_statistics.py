@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
-from pytest_mlnumerics._backends.rounding import Rounder, Rounding, noise_of
+from pytest_mlnumerics._backends.rounding import Role, Rounding, Site
+from pytest_mlnumerics._backends.torch.rounder import TorchRounder
 from pytest_mlnumerics._checks.quantizer import bias
 from pytest_mlnumerics._checks.quantizer.quantized import Quantized
 from pytest_mlnumerics._core.dtypes import FLOAT32, FLOAT64, as_dtype
@@ -13,6 +15,7 @@ from pytest_mlnumerics._core.keys import Key, Kind
 from pytest_mlnumerics._judge.budget import Budget, Limits, Trend
 from pytest_mlnumerics._judge.policy import DEFAULT_FACTOR
 from pytest_mlnumerics._judge.sampling import MAX_SAMPLES, Sampler
+from pytest_mlnumerics._judge.whole import Floor, Floors, Whole
 from pytest_mlnumerics._numerics.grids import Blocks, levels_of
 from pytest_mlnumerics._run.leaves import Leaf
 
@@ -32,10 +35,10 @@ def budget_of(actual, truth, tolerance=1.0, **limits):
     return Budget(leaf(actual), leaf(truth), leaf(error), leaf(tolerances), np.abs(truth).max(), limits)
 
 
-def noisy_budget(rng, fault=lambda truth, baseline_error: 0):
+def noisy_budget(rng, fault=lambda truth: 0, **limits):
     """A result and a baseline that are off by independent noise of one size."""
     truth, (error, baseline_error) = rng.normal(size=SIZE), rng.uniform(-NOISE, NOISE, (2, SIZE))
-    budget = budget_of(truth + error + fault(truth, baseline_error), truth)
+    budget = budget_of(truth + error + fault(truth), truth, **limits)
     budget.add(leaf(truth + baseline_error), is_baseline=True)
     return budget
 
@@ -50,33 +53,60 @@ def assert_rate(alarms, trials, claimed):
 def correct_results():
     rng = np.random.default_rng(0)
     budgets = (noisy_budget(rng) for _ in range(16_000))
-    return [(budget.statistics(), budget.follows_baseline()) for budget in budgets]
+    return [budget.statistics() for budget in budgets]
 
 
 @pytest.mark.parametrize("trend", Trend)
 def test_a_statistic_fails_a_correct_result_about_once_in_400_times(correct_results, trend):
-    alarms = sum(statistics[trend].is_over for statistics, _ in correct_results)
+    alarms = sum(statistics[trend].is_over for statistics in correct_results)
     assert_rate(alarms, len(correct_results), 1 / 400)
 
 
-def test_independent_errors_count_as_correlated_about_once_in_700_times(correct_results):
-    assert_rate(sum(follows for _, follows in correct_results), len(correct_results), 1 / 700)
+def test_that_rate_holds_for_a_whole_check_of_many_results(rng):
+    checks = [[noisy_budget(rng, results=50).statistics()[Trend.GAIN].is_over for _ in range(50)] for _ in range(200)]
+    assert sum(map(any, checks)) <= 2  # at 1 in 400 for each result, 24 checks would fail
 
 
 @pytest.mark.parametrize(
     ("trend", "fault"),
     [
-        (Trend.GAIN, lambda truth, _: NOISE / 3 * truth),
-        (Trend.TOWARD_ZERO, lambda truth, _: -NOISE / 3 * np.sign(truth)),
-        (Trend.UPWARD, lambda truth, _: NOISE / 3),
+        (Trend.GAIN, lambda truth: NOISE / 3 * truth),
+        (Trend.TOWARD_ZERO, lambda truth: -NOISE / 3 * np.sign(truth)),
+        (Trend.UPWARD, lambda truth: NOISE / 3),
     ],
 )
 def test_a_trend_of_a_third_of_the_noise_shows(rng, trend, fault):
     assert all(noisy_budget(rng, fault).statistics()[trend].is_over for _ in range(100))
 
 
-def test_shared_errors_count_as_correlated(rng):
-    assert all(noisy_budget(rng, lambda _, baseline_error: baseline_error).follows_baseline() for _ in range(100))
+def whole_of(actual, truth, runs):
+    nothing = Floor(0.0, 0.0)
+    floors = Floors(nothing, nothing, nothing)
+    whole = Whole(leaf(actual), leaf(truth.reshape(-1)), None, np.abs(truth).max(), floors, DEFAULT_FACTOR)
+    for run in runs:
+        whole.add(leaf(run))
+    return whole
+
+
+def test_rows_that_a_rare_event_strikes_pass_as_often_as_the_samples_show_them(rng):
+    truth = np.ones((2000, 8))
+
+    def run(rate=0.002):
+        return truth + rng.uniform(-NOISE, NOISE, truth.shape) + 100 * NOISE * (rng.random((len(truth), 1)) < rate)
+
+    def fails(actual):
+        return bool(whole_of(actual, truth, [run() for _ in range(16)]).rows_over().size)
+
+    assert sum(fails(run()) for _ in range(100)) <= 3  # without that allowance, 98 would fail
+    assert all(fails(run(rate=0.02)) for _ in range(20))
+
+
+def test_a_small_row_does_not_hide_behind_large_ones(rng):
+    truth = np.logspace(-6, 0, 16)[:, None] * np.ones(32)
+    right, other = truth * (1 + rng.uniform(-NOISE, NOISE, (2, *truth.shape)))
+    assert not whole_of(right, truth, [other]).misses()
+    right[0] = 0
+    assert whole_of(right, truth, [other]).rows_over().tolist() == [0]
 
 
 def test_an_element_may_be_off_by_the_factor_times_its_worst_sample():
@@ -87,13 +117,13 @@ def test_an_element_may_be_off_by_the_factor_times_its_worst_sample():
     assert budget.at_fault().positions.tolist() == [1, 2]
 
 
-def test_a_sample_flips_a_rounding_in_about_one_case_of_three(rng):
+def test_a_sample_flips_a_rounding_in_at_least_one_case_of_three(rng):
     """Of the values that rounding has taken across a threshold, as it may take the input of a ReLU across zero."""
     dtype = as_dtype("bfloat16")
     exact = rng.uniform(1, 2, 100_000).astype(np.float32)
     rounded = dtype.round(exact).astype(np.float32)
     threshold = exact + (rounded - exact) * rng.uniform(0, 1, exact.size)
-    moved = Rounder(Rounding(), 0).moved(exact, noise_of(dtype))
+    moved = TorchRounder(Rounding()).rounded(torch.tensor(exact).double(), Site(Role.RESULT, dtype)).numpy()
     assert np.mean((moved > threshold) == (rounded > threshold)) >= 1 / 3
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from torch import nn
 
+from benchmarks.subjects.compiled import as_kernel
 from pytest_mlnumerics import InconclusiveCheck, check_autocast, check_devices, check_reference
 from pytest_mlnumerics._core import scope
 from pytest_mlnumerics.strategies import operands
@@ -78,7 +79,7 @@ def test_pure_cancellation_passes(dtype):
     for _ in range(10):
         x = torch.randn(3, 7, dtype=dtype)
         check_reference(lambda x: x.float().softmax(-1).sum(-1).to(dtype), lambda x: x.softmax(-1).sum(-1), x)
-        check_reference(lambda x: (x - x.mean()).flip(1).sum(), lambda x: (x - x.mean()).sum(), x)
+        check_reference(lambda x: (x, (x - x.mean()).flip(1).sum()), lambda x: (x, (x - x.mean()).sum()), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -99,7 +100,8 @@ def test_a_kernel_may_round_where_the_reference_cancels_exactly(dtype):
         keys = torch.ones(1, 2, 7, 9, dtype=dtype)
         check_reference(F.scaled_dot_product_attention, attention, (q, keys, keys))
         args = torch.randn(6, 1).to(dtype), torch.tensor([5.4], dtype=dtype)
-        check_reference(fused_layer_norm, layer_norm, args)
+        # A check of nothing but zeros is inconclusive, so the weight is a result too.
+        check_reference(lambda x, w: (fused_layer_norm(x, w), w + 0), lambda x, w: (layer_norm(x, w), w + 0), args)
     assert "gradient of args[0]:" in failure(lambda q, k, v: attention(q, k, v) + 1e-4 * q, attention, (q, k, v))
     failure(lambda x: 1e-6 * (x >= 1).to(dtype), torch.zeros_like, torch.ones(5, dtype=dtype), grads=False)
     failure(lambda x: x + 5e-6 * x.max(), lambda x: x, torch.tensor([1e3, 0, 1e-3, 2e-3]).to(dtype), grads=False)
@@ -119,8 +121,10 @@ def test_a_baseline_that_is_off_gives_no_licence():
     x = 1e-3 * torch.randn(8, 64)
     with pytest.raises(AssertionError):
         check_reference(lambda x: 0.97 * reference(x), reference, x)
+    check_reference(reference, reference, x)  # a replay has the eps that the real run had
+    kernel = as_kernel(reference, [torch.float32, torch.float64])
     with pytest.raises(InconclusiveCheck, match="default eps"):
-        check_reference(reference, reference, x)
+        check_reference(kernel, kernel, x)
 
 
 def test_float16_faults_fail_even_if_the_baseline_shares_them():
@@ -188,7 +192,9 @@ def test_a_reference_that_refuses_float64():
         return x.exp()
 
     check_reference(torch.exp, reference, torch.randn(9).half())
-    assert "its run in float32 stands in" in failure(torch.expm1, reference, torch.randn(9).half())
+    assert "Left out" not in failure(torch.expm1, reference, torch.randn(9).half())
+    kernel = as_kernel(torch.exp, [torch.float16, torch.float32])
+    assert "its run in float32 stands in" in failure(torch.expm1, kernel, torch.randn(9).half())
 
 
 def test_an_explicit_tolerance_replaces_the_budget():

@@ -1,7 +1,5 @@
 """No gross bug passes, whatever the reference does inside, and a pass says how sharp it was."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.subjects.compiled import as_kernel
 from pytest_mlnumerics import InconclusiveCheck, check_autocast, check_grads, check_reference
 
 REFERENCES = {
@@ -161,9 +160,13 @@ def test_flash_attention_with_large_logits(dtype):
 
 def test_draws_that_follow_the_dtype_are_not_called_wrong():
     x = torch.randn(40).bfloat16()
-    with contextlib.suppress(InconclusiveCheck):
-        result = check_reference(lambda x: x * torch.randn_like(x), lambda x: x * torch.randn_like(x), x)
-        assert "random" in result.skipped["the float64 reference"]
+
+    def noisy(x):
+        return x * torch.randn_like(x)
+
+    assert not check_reference(noisy, noisy, x).skipped  # a replay keeps the draws
+    kernel = as_kernel(noisy, [torch.bfloat16, torch.float32, torch.float64])
+    assert "random" in check_reference(kernel, kernel, x, grads=False).skipped["the float64 reference"]
 
 
 def test_allowances_of_the_gradient_check_are_relative():
@@ -216,8 +219,8 @@ def test_saturation_hides_no_lost_or_scaled_gradient(reference):
 def test_a_saturated_gradient_that_is_lost_is_inconclusive():
     x = (3.5 + torch.rand(200) / 2).bfloat16()
     assert outcome(check_reference, torch.tanh, torch.tanh, x) == "inconclusive"
-    for f in (torch.tanh, lambda x: upcast_tanh(x.clamp(max=3.49))):  # right but coarse, and wrong
-        assert outcome(check_reference, f, upcast_tanh, x) == "inconclusive"
+    assert outcome(check_reference, torch.tanh, upcast_tanh, x) == "inconclusive"  # right, but coarse
+    assert outcome(check_reference, lambda x: upcast_tanh(x.clamp(max=3.49)), upcast_tanh, x) == "wrong"
 
 
 def test_saturation_hides_no_gradient_that_only_the_narrow_dtype_loses():

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.subjects.compiled import as_kernel
 from pytest_mlnumerics import InconclusiveCheck, check_autocast, check_contract, check_grads, check_reference
 from pytest_mlnumerics.strategies import rebuild
 
@@ -118,7 +119,9 @@ def test_a_few_elements_may_have_the_noise_of_the_median_one():
 
 def test_a_common_factor_shows_under_the_tolerance():
     kernels = [fused(lambda x, k=k: k * F.layer_norm(x, (32,))) for k in (1.002, 0.985)]
-    assert verdicts(kernels, lambda x: F.layer_norm(x, (32,)), bf16(64, 32)) == ["right", "wrong"]
+    reference, x = lambda x: F.layer_norm(x, (32,)), bf16(64, 32)
+    assert verdicts(kernels, reference, x) == ["wrong", "wrong"]
+    assert verdicts([as_kernel(f, [x.dtype]) for f in kernels], reference, x) == ["right", "wrong"]
 
 
 def test_a_masks_value_sets_no_scale():
@@ -271,7 +274,8 @@ def test_a_hidden_downcast_is_wrong_and_one_that_the_reference_has_is_not():
     assert verdicts([narrow, lambda x, w: narrow(steeper(x, 1.3), w)], args, check=check_grads) == ["right", "wrong"]
 
 
-def test_f_runs_at_its_own_arguments_alone_and_as_often_whatever_the_verdict():
+def test_f_runs_at_its_own_arguments_alone_and_on_a_rank_as_often_whatever_the_verdict(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     x = bf16(16, 16)
 
     def calls(factor):
@@ -279,7 +283,7 @@ def test_f_runs_at_its_own_arguments_alone_and_as_often_whatever_the_verdict():
         report(lambda y: seen.append(torch.equal(x, y)) or factor * (y @ y).softmax(1), lambda y: (y @ y).softmax(1), x)
         return seen
 
-    assert calls(1) == calls(1.5) == [True] * 3
+    assert calls(1) == calls(1.5) == [True] * 7
 
 
 def test_a_twin_takes_no_samples():

@@ -16,7 +16,9 @@ from pytest_mlnumerics._core import private, scope
 from pytest_mlnumerics._core.scope import PACKAGE
 
 CHECKS = {
-    "reference": lambda f, x: check_reference(torch.sin, f, x),
+    "reference": lambda f, x: check_reference(
+        torch.sin, lambda x: f(x) * x.max().sign().item(), x
+    ),  # no replay is whole
     "grads": check_grads,
     "contract": lambda f, x: check_contract(f, x, batch_axis=0),
 }

@@ -34,7 +34,7 @@ def refusing(dtype, f):
 
 
 def test_a_refusal_is_in_the_result_and_loses_no_gradient():
-    reference, x = refusing(torch.float64, lambda x: x**3), torch.randn(6).half()
+    reference, x = refusing(torch.float64, lambda x: x**3 * x.isfinite().all().item()), torch.randn(6).half()
     assert "no kernel" in check_reference(cube(), reference, x).skipped["the float64 reference"]
     with pytest.raises(AssertionError, match="gradient"):
         check_reference(cube(lambda x, g: x * g), reference, x)

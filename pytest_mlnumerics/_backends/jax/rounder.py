@@ -68,7 +68,8 @@ class JaxRounder(Rounder):
 
     def _draws(self, like: Any) -> Any:
         self._count += 1
-        return _draws(self.seed + np.uint32(self._count * _GOLDEN_RATIO % (1 << 32)), like.shape)
+        start = self.seed + np.uint32(self._count * _GOLDEN_RATIO % (1 << 32))
+        return _draws(start, like.shape) + jnp.zeros_like(like, np.uint32)  # which gives them its sharding
 
 
 def _by_parts(change: Callable[[Any], Any], array: Any) -> Any:

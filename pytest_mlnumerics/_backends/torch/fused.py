@@ -23,7 +23,7 @@ def dropout(mask: torch.Tensor, x: torch.Tensor, dropped: float, is_training: bo
     mask = mask.to(x.device, copy=True)
     if is_training is False:
         return [x.clone(), mask]
-    return [x * mask * (1 / (1 - dropped) if dropped < 1 else 0), mask]
+    return [(x * mask).mul_(1 / (1 - dropped) if dropped < 1 else 0), mask]
 
 
 def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: TorchRounder, site: Site) -> Any:

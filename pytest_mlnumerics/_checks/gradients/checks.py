@@ -264,6 +264,8 @@ def checked_options(
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
 
     policy = make_policy(check, err_msg=err_msg, seed=seed, precision=precision, formula_rtol=formula_rtol)
+    # Here the two formulas are the derivative's and that of the differences, so the test of precision stays as it is.
+    rtol, policy = policy.formula_rtol if rtol is None else rtol, replace(policy, formula_rtol=None)
     rng = np.random.default_rng(policy.seed)
     return _Options(
         order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng), policy

@@ -100,7 +100,6 @@ def compare_runs(plan: Plan, theirs: ReferenceRuns, pairing: Pairing, policy: Po
         loss_scale=scale,
     )
     report.add(compare(pair, policy))
-    _require_something_to_compare(pair, policy, report)
     if keys := changed_outputs(plan.first, differentiated):
         report.add(
             compare(replace(pair, actual=differentiated, keys=keys, reason=Backward.WHEN_DIFFERENTIATED()), policy)
@@ -112,6 +111,7 @@ def compare_runs(plan: Plan, theirs: ReferenceRuns, pairing: Pairing, policy: Po
             # Without a record of connections, the test takes other inputs, at which only the reference may run.
             side = differentiated if plan.program.autodiff.records_connections else theirs.results
             require_connection(side, of_some=False)
+    _require_something_to_compare(pair, policy, report)
     return Compared(report, differentiated.run, reference)
 
 
@@ -160,13 +160,13 @@ def _with_writes(called: Results, written: Collection[str], stepped: Collection[
 
 def _require_something_to_compare(pair: Pair, policy: Policy, report: Report) -> None:
     """With zero weights, say, a kernel that does nothing would pass. A drawn example may well be like that."""
-    __tracebackhide__ = True
     results = [leaf for leaf in pair.expected.values() if leaf.size]
     if report.not_passed or not pair.expected or any(not x.dtype.inexact or largest_finite_size(x) for x in results):
         return
     if results and not in_example() and all(reference_allowance(leaf, policy).is_measured for leaf in results):
-        raise Stop(inconclusive(Doubt.NOTHING_TO_COMPARE()))
-    report.skip(Part.ZEROS(), Why.NOTHING_TO_COMPARE(), is_requested=in_example())
+        report.findings.append(inconclusive(Doubt.NOTHING_TO_COMPARE()))
+    else:
+        report.skip(Part.ZEROS(), Why.NOTHING_TO_COMPARE(), is_requested=in_example())
 
 
 def _differentiate(f: Program, reference: Run, policy: Policy) -> tuple[float, Results]:

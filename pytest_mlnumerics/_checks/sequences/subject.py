@@ -14,6 +14,7 @@ from ..._core.dtypes import FLOAT32, DType
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Report, Stop, inconclusive
 from ..._core.results import CheckResult
+from ..._core.under_hypothesis import in_example
 from ..._judge.policy import Policy
 from ..._report.conclusion import conclude
 from ..._report.text import word
@@ -21,7 +22,7 @@ from ..._report.words.sequences import Untestable
 from ..._report.words.skips import Part, Why
 from ..._run.cotangents import cotangents_of
 from ..._run.derivatives import why_not_differentiable
-from ..._run.elements import has_nan
+from ..._run.elements import has_nan, largest_finite_size
 from ..._run.leaves import Leaf
 from ..._run.plan import is_random, make_plan
 from ..._run.prepare import Request
@@ -100,6 +101,10 @@ def read(
         )
     if any(has_nan(leaf) for name, leaf in plan.first.floating_outputs.items() if name in batch.out_axes):
         raise Stop(inconclusive(Untestable.NAN()))
+
+    observed = [outputs[name] for name in batch.out_axes]
+    if all(leaf.dtype.inexact and not largest_finite_size(leaf) for leaf in observed) and not in_example():
+        raise Stop(inconclusive(Untestable.ALL_ZERO()))
 
     elements = sum(leaf.size for leaf in outputs.values()) or 1
     subject = Subject(policy, report, batch, extra, elements, is_random(batch, plan.first))

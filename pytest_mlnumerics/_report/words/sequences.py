@@ -86,6 +86,7 @@ class Untestable(Wording):
     """Why a sequence check would say nothing."""
 
     TOO_SHORT = "it needs a row of two positions or more, and has {length}"
+    ALL_ZERO = "every output is zero or not finite, and so does not depend on the positions; use other weights"
     NAN = "f returns NaN for these arguments; check_finite names the line that makes it"
     INDEPENDENT = (
         "the result does not depend on the sequences. Use random values or at least two distinct token ids, and weights"
