@@ -7,8 +7,11 @@ class InconclusiveCheck(AssertionError):
         with pytest.raises(InconclusiveCheck):
             check_grads(torch.sqrt, torch.zeros(3))
 
-    It is an `AssertionError`, so the test fails. Under `@given` the example is drawn again, unless over half are so.
+    It is an `AssertionError`, so the test fails. Under `@given` the example is drawn again, unless over half are so,
+    or the function has clearly lost precision.
     """
+
+    _blames_arguments = True
 
 
 class StructureMismatch(AssertionError, ValueError):

@@ -34,6 +34,7 @@ class Finding:
     measurement: Measurement | None = None  # if two floating or integer arrays were compared
     pair: Pair | None = None  # the runs that disagree. A finding that is OK has none, which frees their memory
     cause: BaseException | None = None  # an exception of the user's function
+    blames_arguments: bool = True  # if it is inconclusive, whether other arguments might settle the matter
 
     @property
     def is_wrong(self) -> bool:

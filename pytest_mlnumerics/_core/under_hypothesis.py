@@ -82,5 +82,7 @@ def counted_example() -> Iterator[None]:
     try:
         yield
     except InconclusiveCheck as error:
+        if not error._blames_arguments:
+            raise
         running.inconclusive[running.examples] = str(error)
         sys.modules["hypothesis"].reject()

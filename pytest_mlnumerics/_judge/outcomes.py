@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 from .._core.dtypes import DType
@@ -14,7 +15,7 @@ from .budget import GROSS_ERROR, Budget, Trend
 from .choices import Choices
 from .measurement import Measurement, Test
 from .pairs import Comparison, Pair
-from .precision import FEW_ROUNDINGS
+from .precision import FEW_ROUNDINGS, NEAR_MISS
 from .special_cases import explained_by_ties, true_zeros
 from .tails import explained_by_tails
 from .truth import Truth
@@ -41,9 +42,16 @@ def finding_for(key: Key, outcome: _Outcome, measurement: Measurement | None, pa
     if outcome is Verdict.OK:
         return Finding(Verdict.OK, key=key, reason=pair.reason, measurement=measurement)
     if isinstance(outcome, Doubt):
-        return inconclusive(outcome(**facts), key=key, reason=pair.reason, measurement=measurement, pair=pair)
+        finding = inconclusive(outcome(**facts), key=key, reason=pair.reason, measurement=measurement, pair=pair)
+        return replace(finding, blames_arguments=outcome is not Doubt.NARROW_ROUNDING or _is_near_miss(measurement))
     problem = Difference.NOT_CLOSE(key=key, measurement=measurement)
     return wrong(problem, key=key, reason=pair.reason, measurement=measurement, pair=pair)
+
+
+def _is_near_miss(measurement: Measurement | None) -> bool:
+    budget = measurement and measurement.budget
+    loss = budget.whole.loss if isinstance(budget, Budget) and budget.whole else None
+    return loss is None or loss.share_of_limit <= NEAR_MISS
 
 
 def _outcome(measurement: Measurement, needs_precision: bool, comparison: Comparison) -> _Outcome:

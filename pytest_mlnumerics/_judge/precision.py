@@ -17,7 +17,7 @@ from .truth import Truth
 
 # A correct kernel that rounds a few times where the reference does not has an RMS error within this many eps.
 FEW_ROUNDINGS = 4
-# A result whose elements are all within their bounds is not called wrong for missing its limit by this factor or less.
+# Among many right results, one misses its limit by up to this factor now and then.
 NEAR_MISS = 1.25
 
 

@@ -37,6 +37,7 @@ class Floors(NamedTuple):
 class Loss(NamedTuple):
     kind: str  # the error that is furthest past its limit: "rms", "largest" or "row"
     multiple: float  # how many times the expected side's it is
+    share_of_limit: float
 
 
 class _Errors(NamedTuple):
@@ -114,7 +115,7 @@ class Whole:
         if own.rms <= limits.rms and (rows := self.rows_over()).size:
             found["row"] = own.rows[rows[0]], theirs.rows[rows[0]], limits.rows[rows[0]]
         kind = "rms" if own.rms > limits.rms else max(found, key=lambda kind: _ratio(found[kind][0], found[kind][2]))
-        self.loss = Loss(kind, _ratio(found[kind][0], found[kind][1]))
+        self.loss = Loss(kind, _ratio(found[kind][0], found[kind][1]), self.used())
 
     def truth_like(self, result: Leaf) -> Leaf:
         return replace(self._truth, data=self._truth.data.reshape(result.shape))

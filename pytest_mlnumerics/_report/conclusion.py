@@ -60,8 +60,12 @@ def conclude(policy: Policy, report: Report) -> CheckResult:
         _record(policy, report)
 
     if failure := report.failure:
-        error = AssertionError if failure.is_wrong else InconclusiveCheck
-        raise error("\n".join(_failure_lines(failure, policy, report))) from failure.cause
+        text = "\n".join(_failure_lines(failure, policy, report))
+        if failure.is_wrong:
+            raise AssertionError(text) from failure.cause
+        error = InconclusiveCheck(text)
+        error._blames_arguments = all(finding.blames_arguments for finding in report.not_passed)
+        raise error from failure.cause
 
     for skip in report.skips:
         if not skip.is_requested:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from benchmarks.subjects.compiled import as_kernel
@@ -62,7 +63,7 @@ def test_rms_norms_on_drawn_inputs(dtype, bug):
     if bug is None:
         agrees()
     else:
-        with pytest.raises(AssertionError, match="results are wrong"):
+        with pytest.raises(AssertionError, match="results are wrong|precision is lost"):
             agrees()
 
 
@@ -271,3 +272,18 @@ def test_autocast_faults_name_the_pass():
         check_autocast(lambda x, w: ((1e3 * x) @ (1e3 * w)) / 1e6, args, "float16")
     with pytest.raises(AssertionError, match="wrong"):
         check_autocast(lambda x, w: (x @ w + 1e3) - 1e3, args)
+
+
+def test_a_clear_loss_of_precision_is_not_drawn_again():
+    torch.manual_seed(0)
+    long_rows = torch.randn(16, 160).bfloat16(), torch.randn(160).bfloat16()
+    with pytest.raises(InconclusiveCheck, match='pass precision="bfloat16"'):
+        check_reference(fused_rms_norm("accumulator"), plain_rms_norm, long_rows)
+
+    @given(st.integers(0, 9))
+    def agrees(number):
+        args = long_rows if number == 7 else (torch.randn(2, 2).bfloat16(), torch.randn(2).bfloat16())
+        check_reference(fused_rms_norm("accumulator"), plain_rms_norm, args)
+
+    with pytest.raises(InconclusiveCheck, match='pass precision="bfloat16"'):
+        agrees()

@@ -283,7 +283,7 @@ def test_f_runs_at_its_own_arguments_alone_and_on_a_rank_as_often_whatever_the_v
         report(lambda y: seen.append(torch.equal(x, y)) or factor * (y @ y).softmax(1), lambda y: (y @ y).softmax(1), x)
         return seen
 
-    assert calls(1) == calls(1.5) == [True] * 7
+    assert calls(1) == calls(1.5) == [True] * 6
 
 
 def test_a_twin_takes_no_samples():

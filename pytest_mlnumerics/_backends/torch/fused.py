@@ -23,7 +23,10 @@ def dropout(mask: torch.Tensor, x: torch.Tensor, dropped: float, is_training: bo
     mask = mask.to(x.device, copy=True)
     if is_training is False:
         return [x.clone(), mask]
-    return [(x * mask).mul_(1 / (1 - dropped) if dropped < 1 else 0), mask]
+    scale = 1 / (1 - dropped) if dropped < 1 else 0
+    if x.device.type == "cpu":  # whose kernel rounds the scale to the dtype of `x`
+        return [x * (mask.to(x.dtype) * scale), mask]
+    return [x * mask * scale, mask]
 
 
 def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: TorchRounder, site: Site) -> Any:
@@ -34,8 +37,11 @@ def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: Torc
     if name not in (*GELUS, *SOFTMAXES, SOFTMAX_BACKWARD) or not result.numel():
         return result
     accumulator = 2 * rounder.rounding.noise(site._replace(role=Role.TERM))
-    if name in GELUS:  # `1 + erf` cancels in the tail. The first argument is its factor, forward and backward
-        return result + args[0] * rounder.uniform(result) * (accumulator / 2)
+    if name in GELUS:
+        # `1 + erf` cancels in the tail, and a polynomial for erf errs alike at nearby values. The first argument is its
+        # factor, forward and backward.
+        error = rounder.uniform(result) + rounder.uniform(result.new_zeros(()))
+        return result + args[0] * error * (accumulator / 2)
     if not result.ndim:
         return result
     if name == SOFTMAX_BACKWARD:
@@ -77,15 +83,14 @@ def has_shared_means(op: Any) -> bool:
 
 
 def step_by_step(op: Any, args: Any, kwargs: Any, rounder: TorchRounder, site: Site) -> Any:
-    """By torch's decomposition, with each step rounded as a kernel's accumulator is."""
+    """By torch's decomposition, with each sum rounded as a kernel's accumulator is."""
     inside = site._replace(dtype=site.dtype.in_precision(FLOAT32))
 
     def operator(inner: Any, args: Any, kwargs: Any) -> Any:
-        if inner.is_view or inner._schema.is_mutable:
+        if inner.is_view or inner._schema.is_mutable or family(inner) is not Family.SUMS:
             return call_user(inner, *args, **kwargs)
-        if family(inner) is Family.SUMS:
-            args = _each_tensor(lambda x: rounder.moved(x, inside._replace(role=Role.TERM)), args)
-        return _each_tensor(lambda y: rounder.result(family(inner), y, inside), call_user(inner, *args, **kwargs))
+        terms = _each_tensor(lambda x: rounder.moved(x, inside._replace(role=Role.TERM)), args)
+        return _each_tensor(lambda y: rounder.result(Family.SUMS, y, inside), call_user(inner, *terms, **kwargs))
 
     with each_operator(operator):
         return call_user(decomposition_table[op], *args, **kwargs)
