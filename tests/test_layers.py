@@ -27,7 +27,7 @@ ROWS = [
         "_checks.sequences",
         "strategies",
     ],
-    ["_suites", "_ranks"],
+    ["_suites", "_ranks", "dropin"],
     ["plugin"],
 ]
 MODULES = {

@@ -17,6 +17,7 @@ from pytest_mlnumerics import check_grads, check_reference
 from ..harness.cases import FAIL, PASS, case, expected_for
 from ..harness.tables import count_of, grouped, verdicts
 from ..subjects.backward_ops import BUGS, OPS, TORCH, gradient, jax_op, plain_op, torch_op
+from ..subjects.compiled import as_kernel
 
 JAX_SHARE = 0.1  # of the groups, since JAX takes five times as long
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -82,6 +83,16 @@ def declare_gradient_cases(kind, name, bug, x, with_jax):
         case(kind, "JAX", bug or "right", expected=expected_for(bug), check=check, peers={"test_util": peer})
 
 
+def declare_kernel_cases(name, bug, x):
+    """The same function as a compiled kernel, which has no record. Its peers' verdicts are those of "fixed-dtype"."""
+    ways = {"compiled for one dtype": [x.dtype]}
+    if x.dtype.itemsize == 2:
+        ways["compiled, and takes float32"] = [x.dtype, torch.float32]
+    for way, dtypes in ways.items():
+        check = partial(check_grads, as_kernel(torch_op(name, bug), dtypes), (x,))
+        case(way, "torch", bug or "right", expected=expected_for(bug), check=check)
+
+
 def fast_gradcheck(f, x):
     # On a mismatch torch builds the whole Jacobian, only to word its message. That takes gigabytes here.
     torch.autograd.gradcheck.__globals__["_run_slow_mode_and_get_error"] = lambda *args, **kwargs: ""
@@ -97,6 +108,7 @@ def declare(seed, name, dtype, shape, magnitude, with_jax):
         declare_gradient_cases("free", name, bug, x, with_jax)
         declare_gradient_cases("fixed-dtype", name, bug, x, with_jax)
         declare_reference_case(name, bug, x)
+        declare_kernel_cases(name, bug, x)
 
 
 def groups():

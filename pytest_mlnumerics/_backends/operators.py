@@ -8,7 +8,7 @@ import re
 
 
 class Family(enum.Enum):
-    MOVES = enum.auto()  # it only selects or copies values, and so never rounds
+    MOVES = enum.auto()  # it only selects, copies or counts values, and so never rounds
     ORDERS = enum.auto()  # the same, and its integer results say which values it chose
     POINTWISE = enum.auto()  # it rounds each result once
     MULTIPLIES = enum.auto()  # a sum of products, whose operands tensor cores take in 16 bits
@@ -21,7 +21,7 @@ _NAMES = {
         r"|masked_fill|masked_scatter|index_copy|index_fill|constant_pad_nd|(reflection|replication)_pad\dd|im2col"
         r"|(slice|select|diagonal|as_strided)_(backward|scatter)|diag_embed|.*_copy(?<!_to_copy)|pixel_(un)?shuffle"
         r"|_?upsample_nearest(_exact)?\dd|amax|amin|aminmax|maximum|minimum|neg|relu|threshold_backward|zero"
-        r"|(new_)?(zeros|ones|empty)(_like|_strided)?"
+        r"|(new_)?(zeros|ones|empty)(_like|_strided)?|histc|histogram(dd)?|_?unique.*"
         # JAX
         r"|broadcast_in_dim|reshape|transpose|squeeze|(dynamic_(update_)?)?slice|pad|concatenate|split|rev|select_n"
         r"|reduce(_window)?_(max|min)|stop_gradient|device_put|pvary|pbroadcast|all_gather|all_to_all|ppermute"

@@ -303,6 +303,7 @@ class Module(ABC):
 
     value: Any
     slots: Mapping[str, Slot]
+    is_array = False  # as a sparse tensor is, whose slot then counts as an argument
 
     @abstractmethod
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:

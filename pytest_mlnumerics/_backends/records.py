@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,12 +22,20 @@ class Gap(enum.IntEnum):
     KERNEL = 2  # something computed out of sight, or in a way that holds only for its own dtype
 
 
+class Fingerprint(NamedTuple):
+    """Tells whether two records have the same constant."""
+
+    dtype: str
+    digest: object
+
+
 class Record(ABC):
     """A replay runs none of the user's code. So it takes the same branches, ends, and has the same random draws."""
 
     results: list[Any]  # of the real run
     gap: Gap | None = None  # if there is one, what could not be seen is replayed as the data that it was
     dtypes: set[DType]  # those of the results that depend on an input
+    largest_array: int  # the number of elements in the largest of those results
     lines: list[str | None]  # the user's lines that made floating results, in the order of their first use
 
     @abstractmethod
@@ -35,11 +43,15 @@ class Record(ABC):
         """Some of the results, computed in float64. A cast does nothing, unless it is to fewer than 16 bits."""
 
     @abstractmethod
+    def replay_on(self, wanted: Sequence[int], values: Mapping[int, Array]) -> list[Any]:
+        """As `replay`, with other float64 values for some of the recorded arrays, by their positions."""
+
+    @abstractmethod
     def repeat(self) -> list[Any]:
         """All results, computed in the recorded dtypes. They differ from the real ones if the record lacks a write."""
 
     @abstractmethod
-    def constants(self) -> set[Hashable]:
+    def constants(self) -> set[Fingerprint | None]:
         """The fingerprints of the floating arrays that are neither inputs nor computed."""
 
 
@@ -48,10 +60,10 @@ class Record(ABC):
 Recorder: TypeAlias = Callable[[Flat, Sequence[Any], Sequence[DType | None]], Record | None]
 
 
-def fingerprint(values: Array) -> Hashable:
+def fingerprint(values: Array) -> Fingerprint | None:
     """It is the same for a transposed copy. Whole numbers, as in a mask, were not rounded, and have none."""
     if all((part == np.round(part)).all() for part in (values.reshape(-1)[:SAMPLE], values)):
         return None
     words = np.ascontiguousarray(values).reshape(-1).view(np.uint16)
     squares = np.einsum("i,i", words, words, dtype=np.uint64)
-    return values.dtype.name, words.size, int(words.sum(dtype=np.uint64)), int(squares)
+    return Fingerprint(values.dtype.name, (words.size, int(words.sum(dtype=np.uint64)), int(squares)))

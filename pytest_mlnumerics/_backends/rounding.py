@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
 from .operators import Family
+
+if TYPE_CHECKING:
+    from .records import Fingerprint
 
 # A random integer has this many values.
 DRAWS = 256
@@ -48,8 +51,13 @@ class Site(NamedTuple):
     dtype: DType  # as recorded
     varies: bool = True  # whether it depends on an input, as a rotary table does not
     line: str | None = None
-    fingerprint: Hashable = None  # of a constant's values
+    fingerprint: Fingerprint | None = None  # of a constant's values
     is_pointwise: bool = False
+
+
+def is_mask_value(array: Any, site: Site) -> Any:
+    """A fill such as `finfo.min` stands for infinity. In a row of nothing else, its noise would overflow an `exp`."""
+    return abs(array) >= (1e300 if site.dtype is FLOAT64 else 1e30)
 
 
 class Grid(NamedTuple):
@@ -86,7 +94,7 @@ class Rounding:
     breaks_ties: bool = True  # either way, as another kernel may
     keeps_losses: bool = False  # whether a norm sums its weight's gradient as its real kernel does, maybe in 16 bits
     moves_inputs: DType | None = None  # by the noise of this dtype
-    moves_constants: frozenset[Hashable] = frozenset()  # by their own rounding. These are fingerprints
+    moves_constants: frozenset[Fingerprint | None] = frozenset()  # by their own rounding
     lines: frozenset[str | None] | None = None  # nothing but the results of these lines is rounded, and to nearest
 
     def grid(self, site: Site) -> Grid | None:
@@ -198,9 +206,9 @@ class Rounder(ABC):
         share = (draws - (DRAWS - 1) / 2) * (2 * noise / DRAWS)
         stays = self.xp.round(array) == array
         if site.role in (Role.CONTENDER, Role.CONSTANT):
-            stays = abs(array) == math.inf
+            stays = is_mask_value(array, site)
         elif site.role in (Role.TERM, Role.FACTOR):
             # In 16 bits every large value is whole. It moves away from zero, so that a count survives `.long()`.
-            share, stays = self.xp.where(stays, abs(share), share), (abs(array) == 1) | (abs(array) == math.inf)
+            share, stays = self.xp.where(stays, abs(share), share), (abs(array) == 1) | is_mask_value(array, site)
         moved = array + array * share
         return self.xp.where(stays | ((abs(array) < 1) & (abs(moved) > 1)), array, moved)

@@ -77,7 +77,7 @@ def _against_itself(
     asked = [key for key in keys if _has_a_formula(key, comparison)]
     asked = [key for key in asked if not _shows_its_formula(key, pair.expected[key], comparison)]
     asked = [key for key in asked if not same_bits(pair.actual[key], pair.expected[key])]
-    expected = Side(pair.expected, keys)
+    expected = pair.replayed or Side(pair.expected, keys)
     asked = [key for key in asked if expected.gap(key) is None]
     actual = Side(pair.actual, asked, pair.loss_scale)
     exact = expected.exact([key for key in asked if actual.gap(key) is None])
@@ -89,7 +89,7 @@ def _against_itself(
     elif exact:  # autocast has said how it rounds, which the plain run's budget must be told
         findings = _wrong_formula(ask_formula(list(exact), comparison, actual, truth), comparison)
 
-    truth = replace(truth, leaves=dict(pair.expected), is_exact=False)
+    truth = replace(truth, leaves=dict(pair.expected), is_exact=pair.replayed is not None)
     measurements = {
         key: _measure(key, comparison.actual(key), pair.expected[key], Test.ELEMENTS, comparison)
         for key in keys

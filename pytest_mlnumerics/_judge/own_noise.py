@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._backends.rounding import Rounding
-from .._core.dtypes import FLOAT32, TF32
+from .._core.dtypes import FLOAT32, TF32, coarser
 from .pairs import Comparison
 from .sampling import Budgets
 from .truth import Truth
@@ -27,6 +27,8 @@ def sample_own_noise(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
 
 def _rounding(comparison: Comparison) -> Rounding:
     policy, widened_to = comparison.policy, comparison.pair.expected.run.dtype
+    if comparison.pair.replayed:  # which must not excuse its own downcast
+        return Rounding(widened_to=coarser(comparison.precision or FLOAT32, comparison.working_dtype))
     if precision := comparison.precision:
         # TF32 and autocast round only matmuls and their kin.
         rounds_pointwise = policy.precision not in (None, TF32)

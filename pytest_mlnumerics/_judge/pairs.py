@@ -15,10 +15,16 @@ from .._core.tolerances import Tolerance, amount_for, default_rtol, resolve
 from .._run.leaves import Leaf, coarsest
 from .._run.runs import Results
 from .policy import Policy
+from .sides import Side
 
 # By default two formulas may differ by this many eps of the arguments' dtype. In bfloat16 that admits a constant that
 # is typed to four digits, or a polynomial `exp2`.
 FORMULA_EPS = 1 / 32
+
+
+def default_formula_rtol(dtype: DType) -> float:
+    eps = as_dtype("bfloat16").eps if dtype.is_narrow else dtype.eps  # float8 is only stored
+    return max(FORMULA_EPS * eps, default_rtol(dtype.in_precision(FLOAT32)))
 
 
 class Agreement(enum.Enum):
@@ -37,6 +43,7 @@ class Pair:
     agreement: Agreement = Agreement.ROUNDING
 
     is_reference: bool = False  # whether the expected side is another function
+    replayed: Side | None = None  # if the expected results are the actual run's own replay, the side that gave them
     loss_scale: float = 1.0  # the actual run has its cotangents multiplied by this, and its gradients were divided
     shifts_positions: bool = False  # whether the two runs read other entries of a table of positions
 
@@ -94,9 +101,7 @@ class Comparison:
     def formula_rtol(self) -> float:
         if self.policy.formula_rtol is not None:
             return self.policy.formula_rtol
-        dtype = coarser(self.working_dtype, self.precision or FLOAT64)
-        eps = as_dtype("bfloat16").eps if dtype.is_narrow else dtype.eps  # float8 is only stored
-        return max(FORMULA_EPS * eps, default_rtol(dtype.in_precision(FLOAT32)))
+        return default_formula_rtol(coarser(self.working_dtype, self.precision or FLOAT64))
 
     def actual(self, key: Key) -> Leaf:
         """A result that is narrower than its twin is held to the twin's dtype."""

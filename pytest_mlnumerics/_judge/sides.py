@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from .._backends.records import Gap, Record
+from .._backends.records import Fingerprint, Gap, Record
 from .._backends.rounding import Rounding
 from .._core.dtypes import FLOAT64, DType, coarser
 from .._core.exceptions import Unsupported, attempt
@@ -14,7 +14,7 @@ from .._core.keys import Key
 from .._run.elements import scaled
 from .._run.leaves import Leaf
 from .._run.recording import Recording, make_recording
-from .._run.runs import Mode, Results
+from .._run.runs import Mode, Results, Run
 
 
 class Side:
@@ -66,6 +66,13 @@ class Side:
             leaves |= recording.replay(group, rounding)
         return self._unscaled(leaves)
 
+    def replayed_as(self, run: Run, keys: Collection[Key]) -> dict[Key, Leaf]:
+        """A replay on the values of another run. The results of `keys` must have complete records."""
+        leaves: dict[Key, Leaf] = {}
+        for recording, group in self._grouped(keys):
+            leaves |= recording.replay_as(run, group)
+        return leaves
+
     def lines(self, key: Key) -> list[str | None]:
         record = self._recordings[key].record
         return record.lines if record else []
@@ -81,7 +88,11 @@ class Side:
         return functools.reduce(coarser, (dtype for dtype in self.dtypes if not dtype.is_narrow), FLOAT64)
 
     @property
-    def constants(self) -> frozenset[Hashable]:
+    def largest_array(self) -> int:
+        return max((record.largest_array for record in self._records), default=0)
+
+    @property
+    def constants(self) -> frozenset[Fingerprint | None]:
         return frozenset(fingerprint for record in self._records for fingerprint in record.constants())
 
     @property

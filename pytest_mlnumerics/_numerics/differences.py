@@ -16,8 +16,8 @@ import numpy as np
 
 from .._core.dtypes import FLOAT32, Array, DType
 
-QUICK_STEPS = (2.0**-21, 2.0**-18)  # enough for a smooth function in float64
 _HALF_EPS = 2.0**-7
+_EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
 class Rounding(NamedTuple):
@@ -57,7 +57,7 @@ def direction(values: Array, signs: Array, dtype: DType, *, relative: bool) -> A
     finite = np.isfinite(size)
     typical = typical_size(size) or 1.0
     size = np.where(size == 0, typical, size) if relative else np.maximum(size, typical)
-    power = np.ldexp(0.5, np.frexp(np.maximum(size, dtype.smallest_normal))[1])
+    power = (np.maximum(size, dtype.smallest_normal).view(np.int64) & _EXPONENT_BITS).view(np.float64)
     # Where the dtype has bits to spare, unequal steps break ties and keep errors from cancelling.
     grain = 1 if dtype.eps > FLOAT32.eps else 8
     return np.where(finite, power * np.sign(signs) * np.ceil(np.minimum(np.abs(signs), 2) * grain / 2) / grain, 0)
@@ -70,16 +70,17 @@ def typical_size(values: Array) -> float:
     return float(np.partition(size, size.size // 2)[size.size // 2]) if size.size else 0.0
 
 
-def step_sequence(dtype: DType, along: Array, reach: float = 1.0) -> list[float]:
-    """Steps from a few ULPs up to a quarter of each element, and on until the typical move is `reach / 2`."""
-    finest = round(math.log2(dtype.eps))
-    if dtype.eps > FLOAT32.eps:
-        exponents = list(range(finest, -1))
+def step_sequence(eps: float, along: Array, reach: float = 1.0) -> list[float]:
+    """Steps from a few ULPs up to a fraction of each element, and on until the typical move is `reach / 2`."""
+    if eps > FLOAT32.eps:
+        exponents = range(round(math.log2(eps)), -1)
     else:
-        exponents = [*range(finest + 6, -14, 4), *range(-14, -1, 2)] if finest < -30 else [*range(-20, -1, 2)]
+        exponents = range(-19, -2, 4) if eps > FLOAT32.eps**1.5 else range(-42, -5, 6)
     top = min(math.floor(math.log2(reach / 2 / (typical_size(along) or 1.0))), 1000)
-    stride = max(2, math.ceil((top + 2) / 12))
-    return [2.0**exponent for exponent in (*exponents, *sorted({*range(top, -2, -stride), max(top - 1, -2)} - {-2}))]
+    # In 16 bits only a narrow range of steps is any good, so they must lie closer.
+    stride = max(exponents.step, math.ceil((top - exponents[-1]) / (10 if eps > FLOAT32.eps else 3)))
+    longer = range(top, exponents[-1] + stride // 2, -stride)
+    return [2.0**exponent for exponent in (*exponents, *reversed(longer))]
 
 
 def stencils(evaluate: Callable[[float], Array], base: Array, steps: Sequence[float]) -> Iterator[Stencil]:

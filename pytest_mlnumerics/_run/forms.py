@@ -40,19 +40,26 @@ class Deviation(NamedTuple):
     keys: list[Key]  # the gradients that differ
 
 
-def deviations(plain: Results, *, tries_repeat: bool = False) -> list[Deviation]:
-    """Run the backward pass of `plain` in each form. With `tries_repeat`, a second pass counts as a form too."""
+def is_first_pass(form: Form) -> bool:
+    return not form.is_repeat
+
+
+def deviations(plain: Results, tries: Callable[[Form], bool] = is_first_pass) -> list[Deviation]:
+    """Run the backward pass of `plain` in each form that it `tries`."""
     __tracebackhide__ = True
-    forms = list(_forms(plain))
-    if not forms:
+    forms, repeat = list(filter(tries, _forms(plain))), Form(plain.run.cotangents, is_repeat=True)
+    tries_repeat = tries(repeat)
+    if not forms and not tries_repeat:
         return []
 
     repeated: list[Deviation] = []
     with session(plain.run) as start:
         backward = start(plain.run, keeps_graph=True).backward
         in_one_graph = _deviations_among(forms, plain, backward)
+        if tries_repeat and all(form.absent for form in forms):  # none of which need reach the function's own code
+            backward(repeat.cotangents)
         if in_one_graph or tries_repeat:
-            repeated = _deviations_among([Form(plain.run.cotangents, is_repeat=True)], plain, backward)
+            repeated = _deviations_among([repeat], plain, backward)
     if not repeated:
         return in_one_graph
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,14 @@ class Request:
         is_torch = _backends.state("torch").is_module if "torch" in _backends.loaded() else lambda _: False
         passed = [*functions, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
         known = {id(getattr(x, "__self__", x)) for x in passed}
-        modules = (getattr(x, "__self__", x) for function in functions for x in reached(function) if is_torch(x))
-        return replace(self, held=(*self.held, *{id(x): x for x in modules if id(x) not in known}.values()))
+        modules = (getattr(x, "__self__", x) for x in self.reachable if is_torch(x))
+        captured = {id(x): x for x in modules if id(x) not in known}
+        return replace(self, held=(*self.held, *captured.values())) if captured else self
+
+    @cached_property
+    def reachable(self) -> list[Any]:
+        """The modules and arrays that its functions reach by themselves."""
+        return [x for function in (self.function, *self.held) for x in reached(function)]
 
     @property
     def frameworks(self) -> set[str]:
@@ -98,8 +105,7 @@ def prepare(request: Request, style: CallStyle) -> Program:
     ordered = tuple(leaves[key] for key in keys)
     modules = [place.module.value for place in places if place.module]
     passed = {id(getattr(module, "__self__", module)) for module in modules}
-    reachable = (x for function in (request.function, *request.held) for x in reached(function))
-    strangers = [x for x in reachable if id(getattr(x, "__self__", x)) not in passed]
+    strangers = [x for x in request.reachable if id(getattr(x, "__self__", x)) not in passed]
     captured = [module for x in strangers if _backends.is_module(x) and (module := _backends.module(x))]
     roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in captured)]
     return Program(
@@ -158,7 +164,8 @@ class _Reader:
             full, role = slot_name(prefix, name, slot.is_parameter), "parameter" if slot.is_parameter else "buffer"
             # Two immutable arrays may be one object by chance, as the zeros of two biases are.
             unaliased = not (source := owner(slot.value)) or not source.has_layouts
-            if (key := self._array(full, slot.value, role, slot.trainable, unaliased)) is not None:
+            role, trainable = ("argument", None) if module.is_array else (role, slot.trainable)
+            if (key := self._array(full, slot.value, role, trainable, unaliased)) is not None:
                 slots[name] = key
         return Place(prefix, None, module, slots)
 

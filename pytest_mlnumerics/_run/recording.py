@@ -9,13 +9,13 @@ from typing import Any
 from .._backends import NUMPY, owner
 from .._backends.records import Gap, Record
 from .._backends.rounding import Rounding
-from .._core.dtypes import FLOAT64, as_dtype
+from .._core.dtypes import FLOAT64, as_dtype, widen
 from .._core.exceptions import Unsupported, attempt
-from .._core.keys import Key
+from .._core.keys import Key, Kind
 from .elements import has_equal_values, largest_distance, same_bits
 from .leaves import Leaf
 from .reading import as_wanted, source_of
-from .runner import record
+from .runner import record, vector_values
 from .runs import Run
 
 # Sums by atomics come out differently each time. One such run may lie this many times further off than another.
@@ -41,10 +41,22 @@ class Recording:
 
     def replay(self, keys: Collection[Key], rounding: Rounding | None = None) -> dict[Key, Leaf]:
         assert self.record is not None
+        wanted = self._positions_of(keys)
+        return _read(self.run, [self.produced[index] for index in wanted], self.record.replay(wanted, rounding), keys)
+
+    def replay_as(self, run: Run, keys: Collection[Key]) -> dict[Key, Leaf]:
+        """With the checked inputs of another run of the same program and, if it is in the same mode, its vectors."""
+        assert self.record is not None
+        program, wanted = self.run.program, self._positions_of(keys)
+        values = {index: widen(run.values[index]) for index in program.checked} if run.values else {}
+        if run.mode is self.run.mode:
+            vectors = vector_values(run)
+            values |= {index: widen(vector) for index, vector in enumerate(vectors, len(program.leaves))}
+        return _read(self.run, [self.produced[index] for index in wanted], self.record.replay_on(wanted, values), keys)
+
+    def _positions_of(self, keys: Collection[Key]) -> list[int]:
         sources = set(map(source_of, keys))
-        wanted = [index for index, key in enumerate(self.produced) if key in sources]
-        arrays = self.record.replay(wanted, rounding)
-        return _read(self.run, [self.produced[index] for index in wanted], arrays, keys)
+        return [index for index, key in enumerate(self.produced) if key in sources]
 
 
 def make_recording(run: Run, keys: Collection[Key]) -> Recording:
@@ -52,6 +64,13 @@ def make_recording(run: Run, keys: Collection[Key]) -> Recording:
     __tracebackhide__ = True
     found = attempt(_verified, run, frozenset(keys))
     return Recording(run, frozenset(keys), None, (), {}, {}) if isinstance(found, Unsupported) else found
+
+
+def unverified_record(run: Run) -> Record | None:
+    """It shows a run's dtypes and any gap, and is not for replays."""
+    __tracebackhide__ = True
+    found = attempt(record, run, [Key(Kind.GRADIENT, leaf.name) for leaf in run.program.inputs if leaf.checked])
+    return None if isinstance(found, Unsupported) else found[0]
 
 
 def _verified(run: Run, keys: frozenset[Key]) -> Recording:

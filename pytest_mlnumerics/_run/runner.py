@@ -17,6 +17,7 @@ from .. import _backends
 from .._backends.protocols import Flat
 from .._backends.records import Record
 from .._backends.watching import Guard
+from .._core.dtypes import Array
 from .._core.errors import DeviceFault
 from .._core.exceptions import is_device_fault
 from .._core.keys import Key, Kind
@@ -119,8 +120,8 @@ class Execution:
         """The forward pass's results, and the gradients of the sum of `cotangents` times the outputs."""
         __tracebackhide__ = True
         run, watch = self._run.with_cotangents(cotangents), self.watch
-        if watch and any(leaf.shape != cotangents[name].shape for name, leaf in self._outputs.items()):
-            return self.results  # the contract reports the shape of that output, and needs no gradients for that
+        if any(leaf.shape != cotangents.get(name, leaf).shape for name, leaf in self._outputs.items()):
+            return self.results  # the check reports the shape of that output, and needs no gradients for that
 
         incoming = {name: _incoming_gradient(run, leaf) for name, leaf in self._outputs.items()}
         if watch:
@@ -193,23 +194,30 @@ def _inputs(run: Run) -> list[Any]:
     return run.program.build(run.values or run.program.values, run.dtype, differentiated=run.is_differentiated)
 
 
+def vector_values(run: Run) -> list[Array]:
+    """Those of the cotangents, or of a tangent for each checked input, as the framework takes them."""
+    program = run.program
+    if run.mode is not Mode.FORWARD:
+        return [program.autodiff.conjugate(leaf.values) for leaf in run.cotangents.values()]
+    checked = (program.inputs[index] for index in program.checked)
+    return [
+        run.vectors[leaf.name].values if leaf.name in run.vectors else np.zeros_like(leaf.values) for leaf in checked
+    ]
+
+
 def _tangents(run: Run) -> list[Any]:
     if run.mode is not Mode.FORWARD:
         return []
-    tangents = []
-    for index in run.program.checked:
-        leaf = run.program.inputs[index]
-        values = run.vectors[leaf.name].values if leaf.name in run.vectors else np.zeros_like(leaf.values)
-        tangents.append(leaf.array(run.program.arrays, values, run.dtype))
-    return tangents
+    pairs = zip(run.program.checked, vector_values(run), strict=True)
+    return [run.program.inputs[index].array(run.program.arrays, values, run.dtype) for index, values in pairs]
 
 
 def _cotangents(run: Run) -> list[Any]:
     """For a run whose outputs are not known yet, so that each cotangent keeps its own dtype and device."""
-    arrays, autodiff = run.program.arrays, run.program.autodiff
-    return [
-        leaf.array(arrays, autodiff.conjugate(leaf.values), run.dtype, leaf.layout) for leaf in run.cotangents.values()
-    ]
+    if run.mode is not Mode.REVERSE:
+        return []
+    pairs = zip(run.cotangents.values(), vector_values(run), strict=True)
+    return [leaf.array(run.program.arrays, values, run.dtype, leaf.layout) for leaf, values in pairs]
 
 
 def _incoming_gradient(run: Run, output: Leaf) -> Any:

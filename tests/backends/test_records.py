@@ -186,3 +186,17 @@ def test_both_questions_are_asked_where_a_result_lies(monkeypatch):
         check_reference(lambda x: reference(x.float() * 1.002).to(x.dtype), reference, x)
     with pytest.raises(AssertionError, match=r"(?s)precision is lost.*Rounding at"):
         check_reference(lambda x: (x * 3 + 50).softmax(-1), reference, x)
+
+
+def test_a_noisy_replay_counts_every_token_of_the_last_expert():
+    side = side_of(lambda x: x.argmax(1).float().histc(4, 0, 3), torch.randn(64, 4))
+    assert side.rounded([OUTPUT], Rounding(seed=1))[OUTPUT].values.sum() == 64
+
+
+def test_a_noisy_replay_keeps_a_wholly_masked_row_finite():
+    def weights(x):
+        scores = x + torch.finfo().min
+        return (scores - scores.logsumexp(1, True)).exp()
+
+    side = side_of(weights, torch.randn(16, 4))
+    assert np.isfinite(side.rounded([OUTPUT], Rounding(seed=1))[OUTPUT].values).all()

@@ -131,3 +131,22 @@ def test_a_function_of_a_symmetric_matrix_is_told_how():
 def test_a_pole_is_inconclusive_and_not_wrong(f):
     with pytest.raises(InconclusiveCheck, match="infinite"):
         check_grads(f, torch.tensor([0.3, -1, 0.5]).bfloat16())
+
+
+@pytest.mark.parametrize("shape", [(), (4, 5)])
+def test_a_backward_pass_may_refuse_a_second_call(shape):
+    def once_only(error):
+        def backward(ctx, first, second):
+            if ctx.slope is None:
+                raise error("the buffer is spent")
+            found, ctx.slope = right(ctx, first, second), None
+            return found
+
+        return two_outputs(backward)
+
+    assert (
+        "the buffer is spent"
+        in check_grads(once_only(RuntimeError), torch.randn(shape)).skipped["a second backward pass"]
+    )
+    with pytest.raises(AssertionError, match="raises for a second backward pass"):
+        check_grads(once_only(AttributeError), torch.randn(shape))

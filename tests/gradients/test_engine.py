@@ -6,19 +6,23 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_mlnumerics._checks.gradients.groups import check_formulas
+from pytest_mlnumerics._checks.gradients.agreement import agreeing_inputs
+from pytest_mlnumerics._checks.gradients.formula import check_formula
 from pytest_mlnumerics._checks.gradients.point import Point
-from pytest_mlnumerics._checks.gradients.rules import Settings
+from pytest_mlnumerics._checks.gradients.settings import Settings
 from pytest_mlnumerics._core.findings import Stop
 from pytest_mlnumerics._report.text import word
 from pytest_mlnumerics._run.plan import make_plan
 from pytest_mlnumerics._run.prepare import Request
+from pytest_mlnumerics._run.runner import execute
+from pytest_mlnumerics._run.runs import Mode, Run
 
 
 def resolution(f, args, modes=("rev",)):
-    point = Point(make_plan(Request.of(f, args)).program, None)
+    settings = Settings(None, None, None, np.random.default_rng(0), formula_rtol=1e-9)
+    point = Point(execute(Run(make_plan(Request.of(f, args)).program, mode=Mode.TRACKED)), modes, settings.rng)
     with np.errstate(all="ignore"):
-        return check_formulas(point, modes, Settings(None, None, None, np.random.default_rng(0)))
+        return check_formula(point, settings, agreeing_inputs(point, settings))
 
 
 @contextlib.contextmanager

@@ -161,3 +161,8 @@ def test_hand_written_rules(m, x):
 def test_bad_input(f, args, options, error, message):
     with pytest.raises(error, match=message):
         check_grads(f, args, **options)
+
+
+def test_a_keyword_of_torchs_gradcheck_gets_its_replacement():
+    with pytest.raises(TypeError, match=r"check_forward_ad= belongs to torch's gradcheck: name the modes.*dropin"):
+        check_grads(torch.sin, torch.ones(3), check_forward_ad=True)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from jax.experimental.sparse import BCOO
 
+from benchmarks.subjects.compiled import as_kernel
 from pytest_mlnumerics import InconclusiveCheck, _backends, check_grads
 from pytest_mlnumerics._core.dtypes import as_dtype
 
@@ -64,13 +66,30 @@ def failure(f, *args, **options):
     return str(caught.value)
 
 
-def fixed_dtype(f, dtype):
-    def kernel(x):
+def only_for(f, dtype):
+    def refusing(x):
         if as_dtype(x.dtype).name != dtype:
             raise TypeError(f"this kernel takes only {dtype}")
         return f(x)
 
-    return kernel
+    return refusing
+
+
+def unseen(y):
+    """The identity, by way of the bits, which no replay can follow."""
+    bits = f"int{8 * y.dtype.itemsize}"
+    if isinstance(y, torch.Tensor):
+        return torch_rule(lambda y: y.view(getattr(torch, bits)).clone().view(y.dtype), lambda _: 1, "rev")(y)
+    cast = jax.lax.bitcast_convert_type
+    return jax_rule(lambda y: cast(cast(y, bits), y.dtype), lambda _: 1, "rev")(y)
+
+
+def fixed_dtype(f, dtype):
+    """As a kernel that was compiled for one dtype."""
+    return only_for(lambda x: unseen(f(x)), dtype)
+
+
+FORMULA_RTOL = {"float64": 1e-9, "float32": 1e-5, "float16": 2.0**-15, "bfloat16": 2.0**-12}
 
 
 @pytest.mark.parametrize("mode", ["fwd", "rev"])
@@ -88,7 +107,7 @@ def test_every_dtype_both_ways(xp, dtype, is_fixed):
     right, wrong = (xp.rule(xp.m.tanh, lambda x, k=k: 1 - xp.m.tanh(x) ** k) for k in (2, 4))
     result = check_grads(fixed_dtype(right, dtype) if is_fixed else right, x)
     assert result.dtype == (dtype if is_fixed else "float64")
-    assert result.resolution < (0.2 if is_fixed else 1e-6)
+    assert result.resolution < 0.2 if is_fixed else result.resolution <= max(FORMULA_RTOL[dtype], 1e-8)
     failure(fixed_dtype(wrong, dtype) if is_fixed else wrong, x)
 
 
@@ -165,7 +184,7 @@ def test_at_a_kink_only_slopes_between_the_sides_pass(xp, at_zero, valid):
 def test_many_way_ties(f):
     for _ in range(5):
         x = torch.randint(1, 5, (3, 15)).bfloat16()
-        assert check_grads(f, x).resolution < 1e-6
+        assert check_grads(f, x).resolution == FORMULA_RTOL["bfloat16"]
         failure(lambda x: f(x) + 0.1 * f(x).detach(), x)
 
 
@@ -302,3 +321,171 @@ def test_calls_do_not_grow_with_size(xp):
         return len(made)
 
     assert max(map(calls, (10, 1000, 100_000))) < 70
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("way", ["free", "casts inside", "refuses other dtypes"])
+def test_an_error_counts_from_formula_rtol_however_the_function_is_written(xp, dtype, way):
+    def sine(error):
+        inner = "float64" if dtype == "float64" else "float32"
+        rule = xp.rule(xp.m.sin, lambda x: xp.m.cos(x) + xp.m.cos(x) * error)
+        if way == "casts inside":
+            return lambda x: xp.to(rule(xp.to(x, inner)), as_dtype(x.dtype).name)
+        return rule if way == "free" else only_for(rule, dtype)
+
+    x, rtol = xp.randn(6, 5, dtype=dtype), 2.0 ** round(math.log2(max(FORMULA_RTOL[dtype], 1e-8)))
+    result = check_grads(sine(2.0 ** math.floor(math.log2(FORMULA_RTOL[dtype] / 4))), x)
+    assert result.dtype == "float64" and "differences in float64" not in result.skipped
+    assert "If f is meant to approximate, pass formula_rtol=" in failure(sine(8 * rtol), x)
+    assert check_grads(sine(8 * rtol), x, formula_rtol=16 * rtol)
+
+
+def test_a_report_has_enough_digits_to_show_the_error(xp):
+    report = failure(xp.rule(lambda x: 2 * x, lambda x: 2 + 2e-7), xp.randn(5, dtype="float64"))
+    assert "gives 1.0000001 times" in report and "analytic:      2.0000002" in report
+
+
+def test_a_backward_pass_that_casts_to_16_bits_by_itself_fails(xp):
+    coarse = xp.rule(xp.m.sin, lambda x: xp.to(xp.to(xp.m.cos(x), "bfloat16"), as_dtype(x.dtype).name))
+    for f in coarse, only_for(coarse, "float32"), fixed_dtype(coarse, "float32"):
+        failure(f, xp.randn(40))
+    assert check_grads(coarse, xp.randn(40), precision="bfloat16")
+
+
+def test_a_constant_that_only_a_16_bit_derivative_has_is_no_fault():
+    assert check_grads(only_for(jax.scipy.special.erf, "bfloat16"), jnp.linspace(-2, 2, 30, dtype="bfloat16"))
+
+
+@pytest.mark.parametrize("leave", [torch.Tensor.item, lambda x: torch.from_numpy(x.detach().numpy().copy())])
+@pytest.mark.parametrize("inner", [torch.float32, torch.float64], ids=str)
+def test_a_gradient_that_is_lost_in_python_fails(leave, inner):
+    x = torch.randn(6)
+    assert check_grads(lambda x: x / x.to(inner).norm() if leave(x.sum()) < 100 else x, x, modes="rev")
+    assert "formula is wrong" in failure(lambda x: x / leave(x.to(inner).norm()), x, modes="rev")
+
+
+def kinds_of_kernel(f, dtype):
+    """It, and the same as compiled kernels that take float32 and that do not."""
+    return f, as_kernel(f, [dtype, torch.float32]), as_kernel(f, [dtype])
+
+
+def similarity(_, a, b):
+    return (2 * (a * b).mean() + 1e-2) / ((a * a).mean() + (b * b).mean() + 1e-2)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, a, b: ((a - b) ** 2).mean(),
+        lambda m, a, b: m.sqrt((a - b) ** 2 + 1e-6).mean(),
+        lambda m, a, b: m.abs(a - b).mean(),
+        similarity,
+    ],
+)
+def test_a_loss_between_an_image_and_itself(xp, rng, loss, dtype):
+    values = rng.random((3, 4, 4))
+    images = xp.array(values, dtype), xp.array(values, dtype)
+    assert check_grads(lambda a, b: loss(xp.m, a, b), images)
+    assert "near them" in failure(lambda a, b: 2 * loss(xp.m, a, b) - xp.detach(loss(xp.m, a, b)), *images)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_kernel_at_a_stationary_point(dtype):
+    x = torch.rand(4, 8).to(dtype)
+    for f in kinds_of_kernel(lambda a, b: ((a - b) ** 2).sum(-1), dtype):
+        assert check_grads(f, (x, x.clone()))
+    for f in kinds_of_kernel(lambda a, b: ((a - b) * (a - b).detach()).sum(-1), dtype):
+        failure(f, x, x.clone())
+
+
+def test_a_cubic_at_its_stationary_points(xp):
+    x = xp.array([2, 5, 9, 14], "float64")
+    assert check_grads(lambda x: xp.m.round(x) + (x - xp.m.round(x)) ** 3, x)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(), (5,), (5, 5)])
+@pytest.mark.parametrize("kink", ["relu", "clip"])
+def test_parameters_of_zero_put_a_clamp_on_its_kink(xp, dtype, shape, kink):
+    x, zeros = xp.randn(12, 5, dtype=dtype), xp.array(np.zeros(shape), dtype)
+
+    def loss(weight, factor=1):
+        y = x @ weight if len(shape) == 2 else x * weight
+        y = factor * y - (factor - 1) * xp.detach(y)
+        return ((xp.relu(y) if kink == "relu" else xp.m.clip(y, 0, 1)) * x + y / 8).sum()
+
+    assert check_grads(loss, zeros)
+    failure(lambda weight: loss(weight, 1.5), zeros)
+
+
+def test_a_label_that_is_compared_exactly_hides_no_fault_of_another_argument(xp):
+    x, labels = xp.randn(6), xp.array([1, -1, 1, 1, -1, 1])
+
+    def loss(x, labels, slope=1):
+        return xp.m.where(labels == 1, xp.rule(xp.m.exp, lambda x: slope * xp.m.exp(x))(x), 0).sum()
+
+    assert check_grads(loss, (x, labels))
+    assert "args[0]" in failure(lambda x, labels: loss(x, labels, 1.1), x, labels)
+
+
+def fused_norm(x, weight, bias, lost=0):
+    wide = x.float()
+    scale = (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return (wide * ((1 - lost) * scale + lost * scale.detach()) * weight + bias).to(x.dtype)
+
+
+@pytest.mark.parametrize(("takes_float32", "most"), [(True, 100), (False, 400)])
+@pytest.mark.parametrize("rows", [4, 256])
+def test_a_pass_takes_a_bounded_number_of_calls_of_a_kernel(takes_float32, most, rows):
+    args, calls = [torch.randn(shape).bfloat16() for shape in ((rows, 50), 50, 50)], []
+    dtypes = [torch.bfloat16] + [torch.float32] * takes_float32
+    right = as_kernel(fused_norm, dtypes)
+    assert check_grads(lambda *args: calls.append(None) or right(*args), args)
+    assert len(calls) <= most
+    failure(as_kernel(lambda *args: fused_norm(*args, lost=1), dtypes), *args)
+
+
+def test_no_verdict_takes_many_times_the_calls_of_a_pass():
+    def calls(slope):
+        made, layers = [], [torch.nn.Linear(8, 8) for _ in range(12)]
+
+        class Network(torch.nn.Sequential):
+            def forward(self, x):
+                made.append(None)
+                for layer in self:
+                    x = x + layer(x).relu()
+                return slope * x - (slope - 1) * x.detach()
+
+        (check_grads if slope == 1 else failure)(Network(*layers), torch.randn(4, 8))
+        return len(made)
+
+    assert calls(1.01) <= 20 * calls(1)
+
+
+def sparse_product(factor):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            return torch.sparse.mm(a, b)
+
+        @staticmethod
+        def backward(ctx, g):
+            a, b = ctx.saved_tensors
+            return (factor * g @ b.T).sparse_mask(a.coalesce()), a.t() @ g
+
+    return Product.apply
+
+
+def test_a_sparse_argument_is_checked_like_any_other():
+    a, b = torch.randn(4, 5).relu().to_sparse(), torch.randn(5, 3)
+    assert check_grads(sparse_product(1), (a, b)).arguments == ("args[0].values", "args[1]")
+    assert "args[0].values" in failure(sparse_product(2), a, b)
+    assert check_grads(sparse_product(2), (a, b.requires_grad_())).arguments == ("args[1]",)
+
+
+def test_a_sparse_argument_in_jax():
+    a, b = BCOO.fromdense(jnp.eye(4)), jnp.ones((4, 3))
+    assert len(check_grads(lambda a, b: a @ b, (a, b)).arguments) == 2
+    failure(lambda a, b: jax.lax.stop_gradient(a) @ b, a, b)

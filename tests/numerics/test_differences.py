@@ -18,6 +18,6 @@ def test_the_error_of_a_difference_covers_the_true_slope(rng, dtype):
     x = dtype.round(rng.uniform(0.5, 1, 2000))
     base, along, ones = dtype.round(np.exp(x)), np.full(x.size, 0.5), np.ones(x.size)
     rounding = Rounding(dtype.eps * ones, 0 * ones, dtype.eps * ones, base, ones == 0)
-    found = slopes(lambda step: dtype.round(np.exp(x + step * along)), base, step_sequence(dtype, along), rounding)
+    found = slopes(lambda step: dtype.round(np.exp(x + step * along)), base, step_sequence(dtype.eps, along), rounding)
     assert np.mean(np.abs(found.value - np.exp(x) * along) <= found.error) >= 0.99
     assert np.median(found.error) < 30 * dtype.eps ** (2 / 3)

@@ -63,7 +63,7 @@ def test_rms_norms_on_drawn_inputs(dtype, bug):
     if bug is None:
         agrees()
     else:
-        with pytest.raises(AssertionError, match="results are wrong|precision is lost"):
+        with pytest.raises(AssertionError, match=r"results are wrong|precision is lost"):
             agrees()
 
 

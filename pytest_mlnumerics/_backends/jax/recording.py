@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from ..._core.dtypes import FLOAT16, DType, as_dtype
+from ..._core.dtypes import FLOAT16, Array, DType, as_dtype
 from ..._core.exceptions import call_user, first_supported
 from ..protocols import Flat
-from ..records import Gap, Record, fingerprint
+from ..records import Fingerprint, Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
 from .arrays import ARRAYS
 from .jaxprs import is_floating, jaxpr_of
@@ -30,12 +30,14 @@ class JaxRecord(Record):
     def __init__(self, function: Flat, arrays: Sequence[Any], stored_as: Sequence[DType | None]) -> None:
         __tracebackhide__ = True
         self._closed, traced = jaxpr_of(function, arrays)
+        self._positions = traced
+        self._on_float64: Any = None  # the replay for other values, once it has been compiled
         self._inputs = [Value(arrays[index], stored_as[index] is None) for index in traced]
         self._captured = {id(x.array): x.array for x in self._inputs if not x.varies}
         self._stored_as = {id(arrays[index]): stored_as[index] for index in traced}
-        self._literals: set[Hashable] = set()
+        self._literals: set[Fingerprint | None] = set()
         self._sites: list[Site] = []  # known once the noisy replay has been traced
-        self.dtypes = set()
+        self.dtypes, self.largest_array = set(), 0
         self._survey(self._closed, [x.varies for x in self._inputs])
         self._has_float16 = FLOAT16 in self.dtypes
 
@@ -56,10 +58,20 @@ class JaxRecord(Record):
                 results = call_user(noisy, *self._arguments, noise_tables(rounding, self._sites))
             return [results[index] for index in wanted]
 
+    def replay_on(self, wanted: Sequence[int], values: Mapping[int, Array]) -> list[Any]:
+        inputs, captured = self._arguments
+        with ARRAYS.wide():
+            for place, (index, own) in enumerate(zip(self._positions, inputs, strict=True)):
+                wide = np.asarray(values.get(index, own), as_dtype(own.dtype).widened.numpy)
+                inputs[place] = jax.device_put(wide, getattr(own, "sharding", None))
+            self._on_float64 = self._on_float64 or _compiled(functools.partial(self._run, None), inputs, captured)
+            results = call_user(self._on_float64, inputs, captured)
+            return [results[index] for index in wanted]
+
     def repeat(self) -> list[Any]:
         return self.results  # a JAX function writes nothing
 
-    def constants(self) -> set[Hashable]:
+    def constants(self) -> set[Fingerprint | None]:
         return self._literals | {site.fingerprint for site in self._constants.values()}
 
     @functools.cached_property
@@ -108,7 +120,9 @@ class JaxRecord(Record):
             operands = [not isinstance(var, core.Literal) and var in varying for var in equation.invars]
             if any(operands):
                 varying.update(equation.outvars)
-                self.dtypes |= {as_dtype(var.aval.dtype).part for var in equation.outvars if is_floating(var.aval)}
+                floats = [var.aval for var in equation.outvars if is_floating(var.aval)]
+                self.dtypes |= {as_dtype(aval.dtype).part for aval in floats}
+                self.largest_array = max([self.largest_array, *(aval.size for aval in floats)])
             if is_opaque(equation):
                 self.gap = Gap.KERNEL if any(operands) else self.gap
                 continue

@@ -15,6 +15,7 @@ from jax.extend import core
 from ..._core.dtypes import FLOAT16, FLOAT32, DType, as_dtype
 from ..._core.exceptions import call_user
 from ..operators import UNREPLAYABLE, Family, family_of
+from ..records import Fingerprint
 from ..rounding import Role, Site
 from .jaxprs import bind, called_jaxpr, is_floating, place_of
 from .rounder import JaxRounder
@@ -206,7 +207,7 @@ def literal_site(literal: Any) -> Site | None:
     digits = 3 if dtype.eps > FLOAT32.eps else 11
     if not np.isfinite(value) or np.ldexp(np.frexp(value)[0], digits).is_integer():
         return None
-    return Site(Role.LITERAL, dtype, fingerprint=(dtype.name, value))
+    return Site(Role.LITERAL, dtype, fingerprint=Fingerprint(dtype.name, value))
 
 
 def _value_of(literal: Any) -> Any:

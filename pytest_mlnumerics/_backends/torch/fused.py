@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from ..._core.dtypes import FLOAT32, FLOAT64
 from ..._core.exceptions import call_user
 from ..operators import ADDITIONS, FUSED_ATTENTION, GELUS, NORM_BACKWARD, SOFTMAX_BACKWARD, SOFTMAXES, Family
-from ..rounding import Role, Site, noise_of
+from ..rounding import Role, Site, is_mask_value, noise_of
 from .modes import each_operator
 from .rounder import TorchRounder
 from .steps import Call, family, mapped, name_of
@@ -51,6 +51,7 @@ def with_hidden_error(name: str, args: Sequence[Any], result: Any, rounder: Torc
 
     # A kernel may round the logsumexp that it subtracts.
     total = args[0].logsumexp(args[1], True).nan_to_num(0, 0, 0)
+    total = total.masked_fill(is_mask_value(total, site), 0)
     shift = total * rounder.uniform(total) * max(accumulator, noise_of(rounder.rounding.precision or FLOAT64))
     return result + shift if name == "_log_softmax" else (result * shift.exp()).clamp(max=1)
 

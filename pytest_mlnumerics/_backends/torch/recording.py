@@ -53,9 +53,9 @@ class _Memory:
 def record(function: Flat, arrays: Sequence[Any], stored_as: Sequence[DType | None]) -> Record | None:
     __tracebackhide__ = True
     recorder = _Recorder()
-    for array, dtype in zip(arrays, stored_as, strict=True):
+    for index, (array, dtype) in enumerate(zip(arrays, stored_as, strict=True)):
         if is_dense(array):
-            recorder.add_input(array, dtype)
+            recorder.add_input(index, array, dtype)
     with _watching_exits(recorder), each_operator(recorder.operator):
         results = function(arrays)
     return recorder.finish(results)
@@ -67,14 +67,16 @@ class _Recorder:
         self._memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._given: dict[int, DType | None] = {}  # the dtype of each buffer's memory, and None for an input's
+        self._inputs: dict[int, Place] = {}  # by position
         self._sizes: dict[int, int] = {}  # of each memory, in real elements
         self._strangers: dict[int, weakref.ref[Any]] = {}  # floating memory that is no input, and that nothing made
         self._forward_lines: dict[int, str | None] = {}  # by the number of the autograd node
         self._gaps: set[Gap] = set()
         self._is_too_large = False
 
-    def add_input(self, tensor: torch.Tensor, stored_as: DType | None) -> None:
+    def add_input(self, index: int, tensor: torch.Tensor, stored_as: DType | None) -> None:
         self._given[self._new_memory(tensor, stored_as is None, _State.UNSEEN).number] = stored_as
+        self._inputs[index] = self._place(tensor)
 
     def note_exit(self, tensor: torch.Tensor, gap: Gap) -> None:
         memory = self._memories.get(tensor.untyped_storage()) if is_dense(tensor) else None
@@ -96,7 +98,7 @@ class _Recorder:
             self._gaps.add(Gap.KERNEL)
         if self._is_too_large:
             return None
-        return TorchRecord(self._steps, self._sizes, results, places, max(self._gaps, default=None))
+        return TorchRecord(self._steps, self._sizes, self._inputs, results, places, max(self._gaps, default=None))
 
     def operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -104,7 +106,9 @@ class _Recorder:
         tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         if name.startswith("lift_fresh") and is_dense(args[0]) and args[0].untyped_storage() not in self._memories:
             self._new_memory(args[0], False, _State.UNSEEN)  # as `torch.tensor([1.0])` does
-        if op.is_view or torch.Tag.inplace_view in op.tags or self._is_too_large:
+        # Forward mode finds the shape of a zero tangent on the meta device.
+        is_meta = any(x.is_meta for x in tensors) or kwargs.get("device") == torch.device("meta")
+        if op.is_view or torch.Tag.inplace_view in op.tags or is_meta or self._is_too_large:
             return call_user(op, *args, **kwargs)
 
         dense = [x for x in tensors if is_dense(x)]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..._core.dtypes import as_dtype
+from ..._core.dtypes import Array, as_dtype
 from ..._core.exceptions import call_user, first_supported
 from ..operators import Family
-from ..records import Gap, Record, fingerprint
+from ..records import Fingerprint, Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
 from . import fused
 from .arrays import ARRAYS
@@ -28,6 +30,7 @@ class TorchRecord(Record):
         self,
         steps: Sequence[Load | Call],
         sizes: Mapping[int, int],
+        inputs: Mapping[int, Place],
         results: list[Any],
         places: Sequence[Place | None],
         gap: Gap | None,
@@ -35,24 +38,31 @@ class TorchRecord(Record):
         """`places` has one for each result that is a dense tensor."""
         self.results, self.gap, self.sizes = results, gap, sizes
         self.zero_sums: set[Call] = set()  # known once a replay without noise has found them
-        self._steps, self._places = steps, places
-        self._fingerprints: dict[int, Hashable] = {}
+        self._steps, self._inputs, self._places = steps, inputs, places
+        self._fingerprints: dict[int, Fingerprint | None] = {}
 
         made = [(call, place) for call in steps if isinstance(call, Call) for place in call.made if place.is_floating]
         self.dtypes = {as_dtype(place.dtype).part for _, place in made if place.varies}
+        self.largest_array = max((math.prod(place.shape) for _, place in made if place.varies), default=0)
         self.lines = list(dict.fromkeys(call.line for call, _ in made))
 
     def replay(self, wanted: Sequence[int], rounding: Rounding | None = None) -> list[Any]:
         with _in_float64():
             return self._run(wanted, _WideReplay(self, rounding))
 
+    def replay_on(self, wanted: Sequence[int], values: Mapping[int, Array]) -> list[Any]:
+        places = {index: self._inputs[index] for index in values}
+        given = {place.memory: (place, values[index]) for index, place in places.items()}
+        with _in_float64():
+            return self._run(wanted, _WideReplay(self, None, given))
+
     def repeat(self) -> list[Any]:
         return self._run(range(len(self._places)), _Replay(self))
 
-    def constants(self) -> set[Hashable]:
+    def constants(self) -> set[Fingerprint | None]:
         return {self.fingerprint(step) for step in self._steps if isinstance(step, Load) and _is_constant(step)}
 
-    def fingerprint(self, load: Load) -> Hashable:
+    def fingerprint(self, load: Load) -> Fingerprint | None:
         if load.memory not in self._fingerprints:
             self._fingerprints[load.memory] = fingerprint(ARRAYS.to_numpy(load.data))
         return self._fingerprints[load.memory]
@@ -138,14 +148,22 @@ class _Replay:
 class _WideReplay(_Replay):
     """In float64, and on the CPU for a device that lacks it."""
 
-    def __init__(self, record: TorchRecord, rounding: Rounding | None) -> None:
+    def __init__(
+        self, record: TorchRecord, rounding: Rounding | None, given: Mapping[int, tuple[Place, Array]] | None = None
+    ) -> None:
+        """`given` has other values for some inputs, by their memories."""
         super().__init__(record)
-        self._rounding = rounding
+        self._rounding, self._given = rounding, given or {}
         self._rounder = TorchRounder(rounding) if rounding else None
 
     def load(self, step: Load) -> None:
-        dtype = step.data.dtype
-        data = step.data.to(_wide_device(step.data.device)).to(self._dtype_for(dtype), copy=True)
+        dtype, device = step.data.dtype, _wide_device(step.data.device)
+        if step.memory in self._given:
+            place, values = self._given[step.memory]
+            data = torch.zeros_like(step.data, dtype=torch.float64, device=device)
+            place.within(data).copy_(torch.from_numpy(np.require(values, requirements="CW")))
+        else:
+            data = step.data.to(device).to(self._dtype_for(dtype), copy=True)
         if self._rounder and self._rounding and data.dtype == torch.float64:
             if step.is_input:
                 site = Site(Role.INPUT, as_dtype(dtype))
@@ -184,7 +202,7 @@ class _WideReplay(_Replay):
         if self._rounder is not None:
             return self._with_noise(step, args, kwargs, self._rounder, site)
         returned = self._in_widest(step, args, kwargs)
-        if step.name == "sum" and returned.abs().sum() < _RESIDUE_SHARE * args[0].abs().sum():
+        if step.name == "sum" and not self._given and returned.abs().sum() < _RESIDUE_SHARE * args[0].abs().sum():
             self._record.zero_sums.add(step)
         return returned
 

@@ -16,6 +16,7 @@ class SparseTensor(Module):
 
     def __init__(self, value: torch.Tensor) -> None:
         self.value, data = value, value.detach()
+        self.is_array = not isinstance(value, torch.nn.Parameter)
         if value.layout == torch.sparse_coo:
             self._indices, values = [data._indices()], data._values()
         elif value.layout in (torch.sparse_csr, torch.sparse_bsr):

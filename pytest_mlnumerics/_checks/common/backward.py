@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..._core.exceptions import Unsupported
 from ..._core.findings import Finding, Report, wrong
 from ..._core.messages import Message
@@ -12,7 +14,7 @@ from ..._report.text import word
 from ..._report.words.common import Backward, Difference, NoGradients
 from ..._report.words.skips import Part, Why
 from ..._run.derivatives import try_derivative
-from ..._run.forms import Form, deviations
+from ..._run.forms import Form, deviations, is_first_pass
 from ..._run.guarding import Guarding
 from ..._run.runs import Results, Run
 
@@ -39,13 +41,17 @@ def go_on_without_gradients(why: Message, policy: Policy, report: Report, part: 
         report.skip(part or Part.GRADIENTS(), Why.NO_GRADIENTS(why=why))
 
 
-def broken_form(plain: Results, policy: Policy, report: Report, *, tries_repeat: bool = False) -> Finding | None:
+def broken_form(
+    plain: Results, policy: Policy, report: Report, tries: Callable[[Form], bool] = is_first_pass
+) -> Finding | None:
     """The first form of incoming gradient for which a backward pass raises, or differs from its `plain` self."""
     __tracebackhide__ = True
-    for form, actual, expected, keys in deviations(plain, tries_repeat=tries_repeat):
+    for form, actual, expected, keys in deviations(plain, tries):
         if isinstance(actual, Unsupported):
-            if form.is_repeat and plain.run.program.autodiff.lacks_mode(actual.error):
-                continue  # torch.compile has given the saved tensors' memory away
+            if form.is_repeat and isinstance(actual.error, RuntimeError):
+                if not plain.run.program.autodiff.lacks_mode(actual.error):  # as with torch.compile's donated buffers
+                    report.skip(Part.SECOND_PASS(), Why.UNSUPPORTED(error=actual))
+                continue
             return raises_for(form, actual)
 
         compared = compare(Pair(actual, expected, keys=keys, agreement=Agreement.ELEMENTS), policy)

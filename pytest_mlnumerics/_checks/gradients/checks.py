@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -27,13 +28,13 @@ from ..._run.cotangents import cotangents_of
 from ..._run.leaves import Selectors
 from ..._run.plan import Plan, make_plan
 from ..._run.prepare import CallStyle, Request
-from ..._run.program import named_leaves
+from ..._run.program import Program, named_leaves
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
 from .derived import WithRule
 from .orders import MODES, GradientCheck
 from .result import GradResult, conclude_gradients, run_and_explain
-from .rules import Settings
+from .settings import Settings
 
 OPTIONS = {
     "order": 1,
@@ -45,6 +46,17 @@ OPTIONS = {
     "precision": None,
     "formula_rtol": None,
 }
+
+# What to do in place of each keyword of torch's gradcheck.
+TORCH_KEYWORDS = {
+    **dict.fromkeys(("check_forward_ad", "check_backward_ad"), "name the modes in modes="),
+    **dict.fromkeys(("check_fwd_over_rev", "check_rev_over_rev", "grad_outputs"), "pass order=2"),
+    **dict.fromkeys(("check_batched_grad", "check_batched_forward_grad"), "use check_transforms"),
+    **dict.fromkeys(("fast_mode", "raise_exception", "nondet_tol", "masked"), "leave it out"),
+    **dict.fromkeys(("check_undefined_grad", "check_grad_dtypes", "gen_non_contig_grad_outputs"), "leave it out"),
+}
+
+_P = ParamSpec("_P")
 
 
 class _Default(enum.Enum):
@@ -59,6 +71,21 @@ class _Default(enum.Enum):
 _DEFAULT: Any = _Default.DEFAULT
 
 
+def _naming_the_dropin(check: Callable[_P, GradResult]) -> Callable[_P, GradResult]:
+    @functools.wraps(check)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> GradResult:
+        __tracebackhide__ = True
+        for keyword in kwargs.keys() & TORCH_KEYWORDS.keys():
+            raise TypeError(
+                f"{keyword}= belongs to torch's gradcheck: {TORCH_KEYWORDS[keyword]}, or import gradcheck from"
+                " pytest_mlnumerics.dropin, which takes all of its keywords"
+            )
+        return check(*args, **kwargs)
+
+    return checked
+
+
+@_naming_the_dropin
 def check_grads(
     f: Callable[..., Any],
     args: Any,
@@ -93,7 +120,7 @@ def check_grads(
         eps: A fixed step for the finite differences. By default it is chosen.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
-        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
+        formula_rtol: The relative error from which a derivative counts as wrong. By default it follows the dtype.
         kwargs: Its keyword arguments, which are treated like `args`.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
@@ -132,6 +159,27 @@ def check_grads(
     return replace(apart, resolution=resolution, skipped={**result.skipped, **apart.skipped})
 
 
+def check_arrays(request: Request, arrays: Sequence[Any], options: _Options) -> GradResult:
+    """Check the derivatives for some of a torch call's own tensors, and for no parameter that is not among them."""
+    __tracebackhide__ = True
+    chosen = set(map(id, arrays))
+
+    def with_those_checked(program: Program) -> Program:
+        keys = {
+            key
+            for place in program.places
+            for key in place.slots.values()
+            if place.module and id(place.module.value) in chosen
+        }
+        leaves = zip(program.keys, program.inputs, strict=False)
+        return program.checking({leaf.name for key, leaf in leaves if key in keys or id(leaf.original) in chosen})
+
+    with checking(options.policy) as report:
+        scope.current.gradient_checks += 1
+        plan = _with_inputs(make_plan(request, adapt=with_those_checked))
+        return _check(replace(plan, skips=[]), options, report)
+
+
 def check_jvp(
     f: Callable[..., Any],
     f_jvp: Callable[..., Any],
@@ -159,7 +207,7 @@ def check_jvp(
         err_msg: Text for the first line of a failure.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
-        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
+        formula_rtol: The relative error from which a derivative counts as wrong. By default it follows the dtype.
 
     Returns:
         A `GradResult`.
@@ -207,7 +255,7 @@ def check_vjp(
         err_msg: Text for the first line of a failure.
         seed: The seed of the directions and cotangents.
         precision: The dtype that `f` may round to inside, or "tf32".
-        formula_rtol: The relative difference between the two formulas that is accepted, for an approximation.
+        formula_rtol: The relative error from which a derivative counts as wrong. By default it follows the dtype.
 
     Returns:
         A `GradResult`.
@@ -264,8 +312,6 @@ def checked_options(
         raise ValueError("eps must be above 0; leave it out to have the step chosen")
 
     policy = make_policy(check, err_msg=err_msg, seed=seed, precision=precision, formula_rtol=formula_rtol)
-    # Here the two formulas are the derivative's and that of the differences, so the test of precision stays as it is.
-    rtol, policy = policy.formula_rtol if rtol is None else rtol, replace(policy, formula_rtol=None)
     rng = np.random.default_rng(policy.seed)
     return _Options(
         order, modes, Settings(checked_amount("atol", atol), checked_amount("rtol", rtol), eps, rng), policy

@@ -73,7 +73,7 @@ def _collapsed(own: Point, wide: Point) -> Array:
 def outputs_differ(own: Point, wide: Point, policy: Policy, report: Report) -> bool:
     """Whether widening changed the function itself, as it does a default eps or a random mask."""
     pair = Pair(within_range(own.results, wide.results), wide.results, agreement=Agreement.LAST_BIT)
-    compared = compare(pair, replace(policy, precision=own.inside))
+    compared = compare(pair, replace(policy, precision=own.inside, formula_rtol=None))
     report.skips += compared.skips
     return bool(compared.not_passed)
 

@@ -5,21 +5,27 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..._compare.report import index_text
-from ..._core.dtypes import FLOAT64, Array, DType, coarser, widen
+from ..._core.dtypes import FLOAT32, FLOAT64, Array, DType, coarser, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.keys import Kind
-from ..._numerics.differences import Rounding, Slopes, slopes
+from ..._judge.sides import Side
+from ..._numerics.differences import Rounding, Slopes, slopes, typical_size
+from ..._run.cotangents import random_factors
 from ..._run.leaves import Leaf, coarsest
 from ..._run.program import Program
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
-from .rounding import measured_rounding, nominal_rounding
+from .rounding import NOT_FLOAT64, may_be_residue, measured_rounding, nominal_rounding
+
+# Noise above this is more than float64's, even where a float32 part is nearly saturated.
+PART_FLOAT32 = 2.0**-40
 
 
 def flat(values: Array) -> Array:
@@ -38,29 +44,62 @@ def element_name(leaf: Leaf, position: int) -> str:
     return leaf.name + index + ("" if part is None else (".real", ".imag")[part])
 
 
-class Point:
-    """`precision` None means the caller's own dtypes. All outputs are joined in one vector, `base`.
+@dataclass
+class Calls:
+    """How a point is run, really or in a replay, and how often it has been."""
 
-    `inside` is a dtype that the function is known to round to, whatever it is given.
-    """
+    execute: Callable[[Run], Results] = execute
+    are_exact: bool = False  # whether a complete record shows that they compute in float64 throughout
+    count: int = 0
+
+    def make(self, run: Run) -> Results:
+        __tracebackhide__ = True
+        self.count += 1
+        return self.execute(run)
+
+
+class Point:
+    """All outputs are joined in one vector, `base`."""
 
     def __init__(
         self,
-        program: Program,
-        precision: DType | None,
-        values: Sequence[Array] | None = None,
+        results: Results,
+        modes: Sequence[str],
+        rng: np.random.Generator,
         inside: DType | None = None,
+        calls: Calls | None = None,
+        forward: Side | None = None,
     ) -> None:
-        self.program, self.precision, self.inside, self.is_bounded = program, precision, inside, True
-        self._stored = program.values if values is None else list(values)
-        self.results = self._forward_pass(values)
-        self.outputs = [leaf.on_host() for leaf in self.results.values()]
+        """`results` have the outputs, and `forward` the record of the function in the caller's own dtypes.
+
+        `inside` is a dtype that the function is known to round to, whatever it is given.
+        """
+        run = results.run
+        self.program: Program = run.program
+        self.precision = run.dtype  # None means the caller's own dtypes
+        self.modes, self.rng, self.inside, self.is_bounded = modes, rng, inside, True
+        self.calls = calls or Calls()
+        self.results = results
+        self.forward = forward or Side(results, results.keys())
+        self._stored = run.program.values if run.values is None else list(run.values)
+        self.outputs = [leaf.on_host() for leaf in results.outputs.values()]
         sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         self.size = sum(sizes)
+        self._typical_gradients: dict[int, float] = {}
 
     def with_inside(self, inside: DType) -> Point:
-        return Point(self.program, self.precision, self.results.run.values, inside)
+        return Point(self.results, self.modes, self.rng, inside, self.calls, self.forward)
+
+    def at(self, values: Sequence[Array]) -> Point:
+        point = Point(self._forward_pass(values), self.modes, self.rng, self.inside, self.calls, self.forward)
+        return point.moving(self.movable)
+
+    def moving(self, indices: Sequence[int]) -> Point:
+        """The same point, at which only these inputs are tested and moved."""
+        point = copy.copy(self)
+        point.movable = list(indices)
+        return point
 
     def unbounded(self) -> Point:
         """The same point, from which differences may leave [0, 1]."""
@@ -70,7 +109,7 @@ class Point:
 
     def _forward_pass(self, values: Sequence[Array] | None) -> Results:
         __tracebackhide__ = True
-        return execute(Run(self.program, self.precision, Mode.TRACKED, values=values))
+        return self.calls.make(Run(self.program, self.precision, Mode.TRACKED, values=values))
 
     @functools.cached_property
     def values(self) -> list[Array]:
@@ -78,7 +117,12 @@ class Point:
 
     @functools.cached_property
     def base(self) -> Array:
-        return _joined([output.values for output in self.outputs])
+        return joined([output.values for output in self.outputs])
+
+    @functools.cached_property
+    def movable(self) -> list[int]:
+        """The checked inputs that have a finite element."""
+        return [index for index in self.program.checked if np.isfinite(self.values[index]).any()]
 
     def dtype(self, index: int) -> DType:
         own = self.program.inputs[index].dtype.in_precision(self.precision).part
@@ -87,6 +131,68 @@ class Point:
     @property
     def coarsest(self) -> DType:
         return coarsest([*self.program.inputs, *self.outputs])
+
+    @functools.cached_property
+    def eps(self) -> float:
+        """That of the dtype in which the function seems to compute."""
+        return max(float(self.rounding.eps.max()), *(self.dtype(index).eps for index in self.movable))
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.eps >= NOT_FLOAT64
+
+    @property
+    def inner_dtype(self) -> DType:
+        """A float32 part of a float64 run shows in its noise."""
+        dtype = max(map(self.dtype, self.movable), key=lambda dtype: dtype.eps)
+        return FLOAT32 if dtype.eps < PART_FLOAT32 < self.eps else dtype
+
+    @property
+    def largest_array(self) -> int:
+        """The size of the largest array that the function is seen to compute with."""
+        return max(self.forward.largest_array, *(leaf.size for leaf in (*self.program.inputs, *self.outputs)))
+
+    @functools.cached_property
+    def weights(self) -> Array:
+        """A random cotangent. Each output counts relative to its size, so that large ones do not drown small ones."""
+        base, weights = self.base, np.empty(self.size)
+        for span in self.spans:
+            sizes = np.abs(base[span])
+            sizes += typical_size(sizes) or 1.0
+            np.reciprocal(sizes, out=weights[span])
+        weights /= weights.max() or 1.0
+        for output, span in zip(self.outputs, self.spans, strict=True):
+            if output.dtype.part is not FLOAT64:  # in which a gradient must not underflow
+                np.maximum(weights[span], output.dtype.smallest_normal**0.2, out=weights[span])
+        weights *= random_factors(self.rng, weights)
+        return self.cotangent(weights)
+
+    @functools.cached_property
+    def backward(self) -> Results:
+        """The reverse run for `weights`."""
+        __tracebackhide__ = True
+        return self.calls.make(self.results.run.with_cotangents(self.vectors(self.weights)))
+
+    @functools.cached_property
+    def gradients(self) -> dict[int, Array]:
+        return self._by_input(self.backward)
+
+    def effect(self, index: int, along: Array) -> float:
+        """By how much the weighted outputs move along a direction of one input, according to the rule."""
+        if "rev" in self.modes:
+            return norm(self.gradients[index] * along)
+        return norm(self.weights * self.jvp({index: along}))
+
+    def typical_gradient(self, index: int) -> float:
+        """The size of a typical element of `gradients`."""
+        if index not in self._typical_gradients:
+            if "rev" in self.modes:
+                typical = typical_size(self.gradients[index])
+            else:
+                along = random_factors(self.rng, flat(self.values[index]))
+                typical = typical_size(self.weights * self.jvp({index: along})) * min(1, self.size / along.size) ** 0.5
+            self._typical_gradients[index] = typical
+        return self._typical_gradients[index]
 
     def output_name(self, position: int) -> str:
         output, span = next(pair for pair in zip(self.outputs, self.spans, strict=True) if position < pair[1].stop)
@@ -99,13 +205,21 @@ class Point:
             i for i, x in enumerate(self.values) if x.dtype.kind == "f" and x.size and x.min() >= 0 and x.max() <= 1
         ]
 
+    def kept_inside(self, index: int, values: Array, move: Array) -> Array:
+        """`values + move`, except that a probability stays one."""
+        moved: Array = values + move
+        return np.where((moved < 0) | (moved > 1), values - move, moved) if index in self.probabilities else moved
+
     def evaluate(self, values: Sequence[Array]) -> Array:
         """The outputs at other inputs, or NaN if those are outside the function's domain."""
         if self.is_bounded and not all(values[i].min() >= 0 and values[i].max() <= 1 for i in self.probabilities):
             return np.full_like(self.base, np.nan)
+        return self._outputs_at(values)
+
+    def _outputs_at(self, values: Sequence[Array]) -> Array:
         results = attempt(self._forward_pass, values)
         if not isinstance(results, Unsupported):
-            outputs = _joined([leaf.values for leaf in results.values()])
+            outputs = joined([leaf.values for leaf in results.values()])
             if outputs.size == self.base.size:
                 return outputs
         return np.full_like(self.base, np.nan)
@@ -120,7 +234,7 @@ class Point:
             if self.is_bounded and index in self.probabilities and not 0 <= moved.min() <= moved.max() <= 1:
                 inward[index] = moved.clip(0, 1) - moved
         if not inward:
-            return self.evaluate(values)
+            return self._outputs_at(values)
         near, middle, far = (self.evaluate([x + k * inward.get(i, 0) for i, x in enumerate(values)]) for k in (1, 2, 3))
         return np.asarray(far + 3 * (near - middle))
 
@@ -132,25 +246,33 @@ class Point:
     def cotangent(self, weights: Array) -> Array:
         """`weights` as the outputs' dtypes hold them, and 0 for an infinite output."""
         weights = np.where(np.isfinite(self.base), weights, 0)
-        return _joined([y.dtype.part.round(weights[span]) for y, span in zip(self.outputs, self.spans, strict=True)])
+        return joined([y.dtype.part.round(weights[span]) for y, span in zip(self.outputs, self.spans, strict=True)])
 
     def by_output(self, vector: Array) -> dict[str, Array]:
         return {y.name: unflat(vector[span], y.values) for y, span in zip(self.outputs, self.spans, strict=True)}
 
     def vjp(self, weights: Array, values: Sequence[Array] | None = None) -> dict[int, Array]:
         """The rule's gradient of `weights @ outputs`, by input."""
+        if weights is self.weights and values is None:
+            return self.gradients
         run = Run(self.program, self.precision, Mode.REVERSE, self.vectors(weights), values or self._stored)
-        gradients = execute(run).of_kind(Kind.GRADIENT)
+        return self._by_input(self.calls.make(run))
+
+    def _by_input(self, backward: Results) -> dict[int, Array]:
+        gradients = backward.of_kind(Kind.GRADIENT)
         return {index: flat(gradients[self.program.inputs[index].name].values) for index in self.program.checked}
 
     def jvp(self, along: Mapping[int, Array], values: Sequence[Array] | None = None) -> Array:
         """The rule's slope of every output along a direction."""
+        # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
+        scale = 2.0 ** math.frexp(max(float(np.abs(vector).max(initial=0)) for vector in along.values()))[1]
         tangents = {}
         for index, vector in along.items():
             leaf = self.program.inputs[index]
-            tangents[leaf.name] = replace(leaf, data=unflat(vector, leaf.values))
-        results = execute(Run(self.program, self.precision, Mode.FORWARD, tangents, values or self._stored))
-        return np.where(np.isfinite(self.base), _joined([leaf.values for leaf in results.derivatives.values()]), 0)
+            tangents[leaf.name] = replace(leaf, data=unflat(vector / scale, leaf.values))
+        results = self.calls.make(Run(self.program, self.precision, Mode.FORWARD, tangents, values or self._stored))
+        slopes = joined([leaf.values for leaf in results.derivatives.values()])
+        return np.where(np.isfinite(self.base), slopes * scale, 0)
 
     @functools.cached_property
     def rounding(self) -> Rounding:
@@ -158,8 +280,9 @@ class Point:
             (coarser(output.dtype, self.inside or FLOAT64), span)
             for output, span in zip(self.outputs, self.spans, strict=True)
         ]
-        in_float64 = all(self.dtype(index) is FLOAT64 for index in self.program.checked)
-        return (measured_rounding if in_float64 else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
+        may_hide_casts = not self.calls.are_exact or may_be_residue(self.values, self.base, self.spans)
+        is_measured = may_hide_casts and all(self.dtype(index) is FLOAT64 for index in self.program.checked)
+        return (measured_rounding if is_measured else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
 
     def vectors(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""
@@ -167,5 +290,24 @@ class Point:
         return {y.name: replace(y, data=y.dtype.store(values[y.name]), role="vector") for y in self.outputs}
 
 
-def _joined(arrays: list[Array]) -> Array:
+def joined(arrays: list[Array]) -> Array:
     return flat(arrays[0]) if len(arrays) == 1 else np.concatenate([np.zeros(0), *map(flat, arrays)])
+
+
+def dot(weights: Array, values: Array) -> float:
+    """A value with no weight does not count, even if it is NaN."""
+    total = float(np.einsum("i,i", weights, values))
+    return total if math.isfinite(total) else float((weights * values)[weights != 0].sum())
+
+
+def norm(values: Array) -> float:
+    if 1e-200 < (squares := float(np.einsum("i,i", values, values))) < math.inf:
+        return math.sqrt(squares)
+    largest = float(np.abs(values).max(initial=0))
+    return largest * math.sqrt(dot(values / largest, values / largest)) if 0 < largest < math.inf else largest
+
+
+def one_hot(size: int, position: int) -> Array:
+    vector = np.zeros(size)
+    vector[position] = 1
+    return vector

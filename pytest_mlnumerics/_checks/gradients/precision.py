@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ..._judge.hints import precision_hint
 from ..._judge.measurement import WorstElement
 from ..._judge.pairs import Agreement, Pair
 from ..._judge.policy import Policy
+from ..._judge.sides import Side
 from ..._report.words.common import Difference
 from ..._report.words.gradients import Derivative
 from ..._report.words.skips import Part, Why
@@ -39,6 +41,8 @@ class ModeRuns(NamedTuple):
     @classmethod
     def of(cls, point: Point, mode: str, rng: np.random.Generator) -> ModeRuns:
         __tracebackhide__ = True
+        if mode == "rev" and all(leaf.dtype.part is FLOAT64 for leaf in (*point.program.inputs, *point.outputs)):
+            return cls(point.backward, [])  # float64 has no precision to judge
         each = _cotangents(point, rng) if mode == "rev" else _tangents(point, rng)
         first, *others = (Run(point.program, None, Mode(mode), vectors) for vectors in each)
         return cls(execute(first), others)
@@ -46,7 +50,7 @@ class ModeRuns(NamedTuple):
     def widened(self, dtype: DType) -> ModeRuns:
         __tracebackhide__ = True
         first = execute(replace(self.first.run, dtype=dtype))
-        return ModeRuns(first.holding(first.derivatives), [replace(run, dtype=dtype) for run in self.others])
+        return ModeRuns(first, [replace(run, dtype=dtype) for run in self.others])
 
 
 def _cotangents(point: Point, rng: np.random.Generator) -> list[dict[str, Leaf]]:
@@ -57,7 +61,7 @@ def _cotangents(point: Point, rng: np.random.Generator) -> list[dict[str, Leaf]]
 
 def _tangents(point: Point, rng: np.random.Generator) -> list[dict[str, Leaf]]:
     tangents = cotangents_of({x.name: x for x in point.program.inputs if x.checked}, rng)
-    if point.coarsest is FLOAT64 or len(tangents) > MAX_SEPARATE_INPUTS:  # float64 has no precision to judge
+    if point.coarsest is FLOAT64 or len(tangents) > MAX_SEPARATE_INPUTS:
         return [tangents]
     return [{name: tangent} for name, tangent in tangents.items()]
 
@@ -71,10 +75,24 @@ def check_precision(own: ModeRuns, wide: ModeRuns, dtype: DType, policy: Policy,
     return used
 
 
-def _check_pair(own: Results, wide: Results, dtype: DType, policy: Policy, report: Report) -> float:
+def check_precision_by_replays(own: ModeRuns, dtype: DType, policy: Policy, report: Report) -> float:
+    """As `check_precision`, for a function whose records are complete."""
+    __tracebackhide__ = True
+    used = 0.0
+    for results in itertools.chain([own.first], map(execute, own.others)):
+        side = Side(results, results.keys())
+        wide = Results(replace(results.run, dtype=FLOAT64), side.without_noise(results.derivatives))
+        used = max(used, _check_pair(results, wide, dtype, policy, report, side))
+    return used
+
+
+def _check_pair(
+    own: Results, wide: Results, dtype: DType, policy: Policy, report: Report, replayed: Side | None = None
+) -> float:
     __tracebackhide__ = True
     wide = wide.holding(wide.derivatives)
-    compared = compare(Pair(within_range(own, wide), wide, keys=wide.keys(), agreement=Agreement.ELEMENTS), policy)
+    pair = Pair(within_range(own, wide), wide, keys=wide.keys(), agreement=Agreement.ELEMENTS, replayed=replayed)
+    compared = compare(pair, policy)
     report.skips += compared.skips
     if compared.wrong:
         raise _imprecise(compared, wide.run, dtype, policy)

@@ -28,6 +28,12 @@ def nominal_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, 
     return Rounding(eps, floor, shared, terms, np.zeros(base.size, bool))
 
 
+def may_be_residue(values: Sequence[Array], base: Array, spans: Sequence[slice]) -> bool:
+    """Whether some output is so small that it may be nothing but the rounding of terms that cancel."""
+    size = max(largest_finite(base), *map(largest_finite, values))
+    return any(largest_finite(base[span]) < math.sqrt(FLOAT64.eps) * size for span in spans)
+
+
 def measured_rounding(evaluate: _Evaluate, values: Sequence[Array], base: Array, outputs: _Outputs) -> Rounding:
     """For a function of float64 arguments, which may round to less inside."""
     rounding = nominal_rounding(evaluate, values, base, outputs)

@@ -4,43 +4,35 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, Array, DType, finite_size, largest_finite
+from ..._core.dtypes import FLOAT32, Array, finite_size, largest_finite
 from ..._core.exceptions import Unsupported, attempt
-from ..._core.tolerances import Amount, amount_for
 from ..._numerics import nearby
-from ..._numerics.differences import Slopes
+from ..._numerics.differences import Slopes, typical_size
 from ..._numerics.nearby import CANCELLED, rounding_share, saturated_rounding
-from .point import Point
+from ..._run.leaves import coarsest
+from .inputs import Inputs
+from .point import dot, joined, norm
 
-_PART_FLOAT32 = 2.0**-40  # noise above this is more than float64's, even where a float32 part is nearly saturated
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The caller's arguments. A tolerance applies to one element of a derivative, never to a sum of them."""
-
-    atol: Amount
-    rtol: Amount
-    eps: float | None
-    rng: np.random.Generator
-
-    def explicit(self, dtype: DType) -> tuple[float | None, float | None]:
-        return amount_for(self.atol, dtype), amount_for(self.rtol, dtype)
+# A rule whose own rounding is over this many eps of its largest element rounds to a narrower dtype inside.
+COARSE_EPS = 16
+# Terms that cancel identically leave a residue that changes with every rounding. This many tries show that.
+RESIDUE_TRIES = 16
 
 
-class BothSlopes(NamedTuple):
+class Slope(NamedTuple):
     """One number both ways: the slope of `weights @ outputs` along a direction."""
 
+    weights: Array
+    along: Array
     claimed: float
     numeric: float
     gap: float  # how far either one-sided slope is from `numeric`
-    bound: float  # on the numeric error, if all the outputs' errors add up
-    likely: float  # the same, if they are independent
+    bound: float  # on the error of `numeric`, if the errors of all outputs add up
+    error: float  # what is allowed for it
 
     @property
     def miss(self) -> float:
@@ -48,75 +40,95 @@ class BothSlopes(NamedTuple):
 
 
 class Rule:
-    """One mode's derivative with respect to one input.
+    """One mode's derivative with respect to some inputs.
 
-    Its product with a vector is a VJP over the input in reverse mode, and a JVP over the outputs in forward mode.
+    Its product with a vector is a VJP over the inputs in reverse mode, and a JVP over the outputs in forward mode.
     """
 
-    def __init__(self, point: Point, index: int, mode: str, settings: Settings) -> None:
-        self.point, self.index, self.mode, self.settings = point, index, mode, settings
-        self.leaf = point.program.inputs[index]
+    def __init__(self, inputs: Inputs, mode: str) -> None:
+        self.inputs, self.point, self.mode = inputs, inputs.point, mode
         self._last: tuple[Array, Array] | None = None
 
     def product(self, vector: Array) -> Array:
         if self._last is None or self._last[0] is not vector:
-            self._last = vector, self._multiply(vector)
+            self._last = vector, self.multiply(vector)
         return self._last[1]
 
-    def along(self, weights: Array, direction: Array) -> float:
-        vector, other = self._sides(weights, direction)
+    def multiply(self, vector: Array, values: Sequence[Array] | None = None) -> Array:
+        if self.mode == "rev":
+            gradients = self.point.vjp(vector, values)
+            return joined([gradients[index] for index in self.inputs.indices])
+        return self.point.jvp(self.inputs.split(vector), values)
+
+    def sides(self, weights: Array, along: Array) -> tuple[Array, Array]:
+        """The vector that the rule is given, and the one by which its product is summed."""
+        return (weights, along) if self.mode == "rev" else (along, weights)
+
+    def claim(self, weights: Array, along: Array) -> float:
+        vector, other = self.sides(weights, along)
         return dot(other, self.product(vector))
 
-    def both_slopes(self, weights: Array, direction: Array, slopes: Slopes) -> BothSlopes:
+    def slope(self, weights: Array, along: Array, slopes: Slopes) -> Slope:
         used = weights != 0
-        size, errors = np.abs(weights[used]), np.abs(weights[used]) * slopes.error[used]
-        bound = float(errors.sum())
-        likely = min(bound, 2 * norm(errors))
-        return BothSlopes(
-            self.along(weights, direction), dot(weights, slopes.value), float(size @ slopes.gap[used]), bound, likely
-        )
+        sizes = np.abs(weights[used])
+        errors = sizes * slopes.error[used]
+        bound, gap = float(errors.sum()), float(sizes @ slopes.gap[used])
+        numeric = dot(weights, slopes.value)
+        return Slope(weights, along, self.claim(weights, along), numeric, gap, bound, min(bound, 2 * norm(errors)))
 
-    def is_suspicious(self, weights: Array, direction: Array, both: BothSlopes) -> bool:
-        """Whether the miss is more than rounding on both sides is likely to cause."""
-        vector, other = self._sides(weights, direction)
-        return both.miss > both.likely and both.miss > both.likely + 2 * self._rounding(vector) * norm(other)
-
-    def is_refuted(self, weights: Array, direction: Array, both: BothSlopes) -> bool:
-        """Whether the miss is more than rounding, a formula's constants and the caller's tolerance can cause."""
-        if not both.miss > both.likely:
+    def is_refuted(self, slope: Slope) -> bool:
+        """Whether the miss is more than the tolerances, the differences' error and the rule's rounding allow."""
+        if not slope.miss > slope.error:
             return False
-        vector, other = self._sides(weights, direction)
+        vector, other = self.sides(slope.weights, slope.along)
         product = finite_size(self.product(vector))
-        # A constant in a formula need be no more exact than float32, unless the caller works in float64.
-        share = 2 * self._eps + 4 * min(self.leaf.dtype.eps, FLOAT32.eps)
-        atol, rtol = self.settings.explicit(self.leaf.dtype)
-        # A constant's error is the same in every element, and rounding is not.
-        steady = (atol or 0) * np.abs(vector).max() + (share + (rtol or 0)) * product
-        scatter = self._rounding(vector) + share * (product.max() - product)
-        allowed = both.likely + dot(np.abs(other), steady) + norm(other * scatter)
-        if not both.miss > allowed:
+        allowed = slope.error + self._tolerance(slope, product) + 2 * self.point.eps * product.max() * norm(other)
+        if not slope.miss > allowed:
+            return False
+
+        most = COARSE_EPS * max(self.point.eps, FLOAT32.eps) * float(product.max())
+        allowed += (min(2 * self._scatter(vector), most) + 2 * self.inputs.dtype.subnormal) * norm(other)
+        if not slope.miss > allowed:
             return False
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
-        terms, dtype = self._terms(vector), self._inside
-        left = np.maximum(
-            rounding_share(dtype) * np.maximum(terms - product, 0), saturated_rounding(dtype, product, terms)
-        )
-        if not both.miss > allowed + norm(other * left):
+        terms, dtype = self._terms(vector), self.point.inner_dtype
+        cancelled = rounding_share(dtype) * np.maximum(terms - product, 0)
+        if not slope.miss > allowed + norm(other * np.maximum(cancelled, saturated_rounding(dtype, product, terms))):
             return False
-        return abs(both.numeric) > both.likely or not self._is_residue(vector, other)
+        return abs(slope.numeric) > slope.error or not self._is_residue(vector, other)
+
+    def _tolerance(self, slope: Slope, product: Array) -> float:
+        """What the elements may be off by, added up."""
+        inputs, settings = self.inputs, self.inputs.settings
+        vector, other = self.sides(slope.weights, slope.along)
+        atol, rtol = settings.explicit(coarsest(inputs.leaves))
+        own = atol * np.abs(vector).max() + (rtol + settings.formula_rtol + 2 * self.point.eps) * product
+        typical = (self.point.typical_gradient(index) * norm(part) for index, part in inputs.split(slope.along).items())
+        return dot(np.abs(other), own) + settings.formula_rtol * math.hypot(*typical)
+
+    def rounds_coarsely(self, slope: Slope) -> bool:
+        """Whether rounding explains the miss. Scaling by 2 is exact in any dtype, but not for a wrong formula."""
+        vector, other = self.sides(slope.weights, slope.along)
+        scatter = self._scatter(vector)
+        return slope.miss < 8 * scatter * norm(other) and self._scatter(vector, 2) < scatter / 16
 
     def is_rounding(self, vector: Array) -> bool:
         """Whether the product is zero but for rounding, or the small rest of terms that cancel."""
         product = self.product(vector)
-        if (size := float(np.abs(product).max())) <= 8 * self.noise(vector):
+        size = float(np.abs(product).max())
+        if not size or size <= 8 * self._scatter(vector):
             return True
         return size <= CANCELLED * self._terms(vector).max() or self._is_residue(vector, np.sign(product))
 
+    def _scatter(self, vector: Array, factor: float = 0.75) -> float:
+        """The rule's rounding. It is linear, so scaling the vector should only scale the product."""
+        return float(finite_size(self.multiply(vector * factor) / factor - self.product(vector)).max())
+
     def _terms(self, vector: Array) -> Array:
-        """How large each element of the product is where nothing saturates."""
-        terms = np.zeros_like(self.product(vector))
+        """The size of the product where nothing saturates."""
+        terms = finite_size(self.product(vector))
         for weight, values in nearby.shrunk(self.point.values, np.random.default_rng(0)):
-            if not isinstance(product := attempt(self._multiply, vector, values), Unsupported):  # or outside its domain
+            if not isinstance(product := attempt(self.multiply, vector, values), Unsupported):
                 terms = np.maximum(terms, weight * finite_size(product))
         return terms
 
@@ -124,66 +136,17 @@ class Rule:
         """Whether a small product is the rounding of terms that cancel identically, which any change reshuffles."""
         point, claimed = self.point, dot(other, self.product(vector))
         size = max(largest_finite(point.base), *map(largest_finite, point.values))
-        if not abs(claimed) < math.sqrt(self._eps) * size * np.abs(vector).max() * np.abs(other).sum():
+        if not 0 < abs(claimed) < math.sqrt(point.eps) * size * np.abs(vector).max() * np.abs(other).sum():
             return False
         rng = np.random.default_rng(0)
-        for _ in range(16):
-            values = [np.asarray(x * (1 - 2 * self._eps * rng.uniform(0, 2, x.shape))) for x in point.values]
-            if dot(other, self._multiply(vector * rng.uniform(1, 1.5), values)) / claimed < 0.25:
+        for _ in range(RESIDUE_TRIES):
+            values = [np.asarray(x * (1 - 2 * point.eps * rng.uniform(0, 2, x.shape))) for x in point.values]
+            if dot(other, self.multiply(vector * rng.uniform(1, 1.5), values)) / claimed < 0.25:
                 return True
         return False
 
-    @property
-    def _inside(self) -> DType:
-        """The dtype that the rule computes in. A float32 part of a float64 run shows in its noise."""
-        dtype = self.point.dtype(self.index)
-        return FLOAT32 if dtype.eps < _PART_FLOAT32 < self._eps else dtype
 
-    @property
-    def _eps(self) -> float:
-        return max(self.point.dtype(self.index).eps, float(self.point.rounding.eps.max()))
-
-    def _rounding(self, vector: Array) -> float:
-        """What rounding may do to one element of the product. More noise than the dtypes explain is a fault."""
-        most = 16 * max(self._eps, self.leaf.dtype.eps, FLOAT32.eps) * float(finite_size(self.product(vector)).max())
-        return min(2 * self.noise(vector), most) + 2 * self.point.dtype(self.index).subnormal
-
-    def noise(self, vector: Array) -> float:
-        """The rule's rounding: it is linear, so scaling the vector should only scale the product."""
-        return self._nonlinearity(vector, 0.75)
-
-    def rounds_coarsely(self, weights: Array, direction: Array, miss: float) -> bool:
-        """Whether rounding explains `miss`. Scaling by 2 is exact in any dtype, but not for a wrong formula."""
-        vector, other = self._sides(weights, direction)
-        noise = self.noise(vector)
-        return miss < 8 * noise * norm(other) and self._nonlinearity(vector, 2) < noise / 16
-
-    def _nonlinearity(self, vector: Array, factor: float) -> float:
-        return float(finite_size(self._multiply(vector * factor) / factor - self.product(vector)).max())
-
-    def _sides(self, weights: Array, direction: Array) -> tuple[Array, Array]:
-        return (weights, direction) if self.mode == "rev" else (direction, weights)
-
-    def _multiply(self, vector: Array, values: Sequence[Array] | None = None) -> Array:
-        if self.mode == "rev":
-            return self.point.vjp(vector, values)[self.index]
-        # A tangent of the size of a tiny or huge input could leave a narrow dtype's range on the way.
-        scale = 2.0 ** math.frexp(float(np.abs(vector).max()))[1]
-        return self.point.jvp({self.index: vector / scale}, values) * scale
-
-
-def dot(weights: Array, values: Array) -> float:
-    """A value with no weight does not count, even if it is NaN."""
-    total = float(np.einsum("i,i", weights, values))
-    return total if math.isfinite(total) else float((weights * values)[weights != 0].sum())
-
-
-def norm(values: Array) -> float:
-    largest = float(np.abs(values).max(initial=0))
-    return largest * math.sqrt(dot(values / largest, values / largest)) if 0 < largest < math.inf else largest
-
-
-def one_hot(size: int, position: int, value: float = 1.0) -> Array:
-    vector = np.zeros(size)
-    vector[position] = value
-    return vector
+def negligible_miss(inputs: Inputs, along: Array) -> float:
+    """A miss so small that any element would be within `formula_rtol`, even if all of it were that one's."""
+    effects = (inputs.point.typical_gradient(i) * typical_size(part) for i, part in inputs.split(along).items())
+    return inputs.settings.formula_rtol / 16 * min(effects)

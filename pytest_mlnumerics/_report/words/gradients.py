@@ -12,14 +12,14 @@ class Derivative(Wording):
     NAMED_MODE = "{mode:mode} mode"
     WITH_ORDER = "{problem}, in {mode:mode} mode ({modes:of}), at order {order}"
 
-    WRONG = "the derivative with respect to {name} is wrong"
+    WRONG = "the derivative with respect to {names:first 4} is wrong"
     NAN = "the derivative with respect to {name} is NaN"
     AT_ELEMENT = "worst element: {name} = {value:.9g}"
     ALONG = "no single element stands out; measured along {direction}"
     OF_OUTPUT = "derivative of: {name}"
     OF_SUM = "derivative of: a weighted sum over {names:first 4}"
-    ANALYTIC = "analytic:      {value:.9g}"
-    NUMERIC = "numeric:       {value:.9g}, to within {error:.2g}, from differences in {dtype}"
+    ANALYTIC = "analytic:      {value:.{digits}g}"
+    NUMERIC = "numeric:       {value:.{digits}g}, to within {error:.2g}, from differences in {dtype}"
     NUMERIC_AT_KINK = (
         "numeric:       between {low:.9g} and {high:.9g} (a kink), to within {error:.2g}, from differences in {dtype}"
     )
@@ -27,14 +27,11 @@ class Derivative(Wording):
     WRONG_OR_OVERFLOW = "verdict:       the formula is wrong, or it overflows in {dtype}"
     WRONG_FORMULA = "verdict:       the formula is wrong"
     GIVES_ZERO = "verdict:       the formula is wrong; it gives zero, so something may be detached or left out"
-    GIVES_MULTIPLE = "verdict:       the formula is wrong; here it gives {ratio:.6g} times the true value"
-    NEAR_KINK = "The arguments lie on a kink; this was found at values 0.1% away from them."
-
-    TIES_DO_NOT_ADD_UP = "the derivatives with respect to {names:and} do not add up where their elements tie"
-    TIE_SLOPES = (
-        "analytic: {analytic:.9g}\n"
-        "numeric:  {numeric:.9g}, when equal elements move together\n"
-        "verdict:  the formula is wrong; a tie may split its gradient anyhow, but not lose or double it"
+    GIVES_MULTIPLE = "verdict:       the formula is wrong; here it gives {ratio:.{digits}g} times the true value"
+    NEAR_KINK = "The arguments lie on a kink; this was found at values near them."
+    NEAR_STATIONARY_POINT = "The derivative is zero at the arguments themselves; this was found at values near them."
+    AT_TIES = (
+        "measured where equal elements move together: a tie may split its gradient anyhow, but not lose or double it"
     )
 
     IMPRECISE = "the derivative with respect to {names:first 4} is wrong in {dtype}"
@@ -77,6 +74,7 @@ class Direction(Wording):
     GRADIENT_SIGNS = "the signs of the gradient"
     RADIAL = "the argument itself"
     UNIFORM = "all elements together"
+    TIES = "a direction that keeps ties"
 
 
 class Undecided(Wording):
@@ -87,7 +85,6 @@ class Undecided(Wording):
     INFINITE_OUTPUT = "{name} is infinite; use arguments whose results fit in {dtype}."
     INFINITE_SLOPE = "the derivative is infinite at {name} = {value:.9g}; move the argument off the edge of the domain."
     OVERFLOW = "the derivative for {name} overflows; use smaller values."
-    TIES = "three or more elements of {name} tie at a kink; pass distinct values."
     NOISE = (
         "finite differences in {dtype} cannot resolve the derivative for {name}: their noise is as large as the signal."
         " Arguments nearer to 1 and away from jumps, or outputs that are not summed, would help, as would fixing any"

@@ -20,6 +20,7 @@ class Part(Wording):
     MODE = "{modes:of}"
     FLOAT64_DIFFERENCES = "differences in float64"
     PRECISION = "the precision in {dtype}"
+    SECOND_PASS = "a second backward pass"
 
     BACKWARD_PASS = "the backward pass"
     CLAUSE = "{clause}"
