@@ -24,6 +24,7 @@ _FLOAT64_NOISE = 2.0**-40  # float64's default rtol is far wider in eps than flo
 _FLOAT32_SPREAD, _FLOAT64_SPREAD = 11, 45  # steps of their grids, which move a value about as far as that noise
 _TERM_SHARE = 0.5  # of that noise. The result gets all of it, and the terms only show what cancels
 _FRACTION_BITS = (1 << 52) - 1  # of a float64
+_BEYOND_FLOAT32 = (1 << 29) - 1  # a value with any of these bits lies on float64's own grid only by chance
 
 
 def noise_of(dtype: DType) -> float:
@@ -193,7 +194,7 @@ class Rounder(ABC):
         ceiling = bits + _FRACTION_BITS
         ceiling &= ~_FRACTION_BITS
         moved = moved.clip(bits & ~_FRACTION_BITS, ceiling)
-        stays = (bits & (grid.step - 1)) == 0
+        stays = (bits & ((grid.step - 1) | _BEYOND_FLOAT32)) == 0
         stays |= array != array
         return self.xp.where(stays, array, reinterpret(moved, "float64"))
 

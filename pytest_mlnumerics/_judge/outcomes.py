@@ -27,7 +27,7 @@ def findings_for(
     measurements: Mapping[Key, Measurement], needs_precision: Mapping[Key, DType], comparison: Comparison, truth: Truth
 ) -> dict[Key, Finding]:
     __tracebackhide__ = True
-    outcomes = {key: _outcome(each, key in needs_precision, comparison) for key, each in measurements.items()}
+    outcomes = {key: _outcome(key, each, key in needs_precision, comparison) for key, each in measurements.items()}
     if not truth.is_repeatable:
         outcomes = dict.fromkeys(outcomes, Doubt.NOT_REPEATABLE)
     _apply_special_cases(outcomes, measurements, comparison, truth)
@@ -54,7 +54,7 @@ def _is_near_miss(measurement: Measurement | None) -> bool:
     return loss is None or loss.share_of_limit <= NEAR_MISS
 
 
-def _outcome(measurement: Measurement, needs_precision: bool, comparison: Comparison) -> _Outcome:
+def _outcome(key: Key, measurement: Measurement, needs_precision: bool, comparison: Comparison) -> _Outcome:
     budget = measurement.budget
     if budget is None:
         return Verdict.WRONG
@@ -67,9 +67,11 @@ def _outcome(measurement: Measurement, needs_precision: bool, comparison: Compar
     if failing := [statistic for statistic in statistics.values() if statistic.is_over]:
         factor = comparison.policy.factor
         is_shared = all(abs(each.value) <= each.limit + factor * abs(each.baseline) for each in failing)
-        # No bias of the reference excuses a result that has lost everything.
-        if not is_shared or is_all_zero(measurement.actual):
+        if not is_shared:
             return Verdict.WRONG
+        # No bias of the reference excuses a result that has lost everything, but a derivative may be truly saturated.
+        if is_all_zero(measurement.actual):
+            return Doubt.ILL_CONDITIONED if key.is_derivative else Verdict.WRONG
         # Steps of one size that are rounded to nearest all err alike. With the formula settled, that is all it is.
         is_small = all(abs(each.value) <= FEW_ROUNDINGS * comparison.working_dtype.eps for each in failing)
         if Test.ELEMENTS in measurement.test or not is_small or comparison.policy.unbiased:

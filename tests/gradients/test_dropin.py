@@ -94,7 +94,7 @@ class LosesItsBias(nn.Linear):
 def test_only_the_inputs_that_require_a_gradient_are_checked(checker):
     assert checker.gradcheck(lambda a, b: a * b.detach(), (leaf(3), leaf(3).detach()))
     assert checker.gradcheck(LosesItsBias(3, 2).double(), leaf(4, 3))
-    with pytest.raises(ValueError, match="requires?_? ?grad"):
+    with pytest.raises(ValueError, match=r"requires?.grad"):
         checker.gradcheck(torch.sin, leaf(3).detach())
 
 
@@ -112,6 +112,7 @@ def test_outputs_without_a_gradient_are_left_out_unless_all_are(checker):
     assert not checker.gradcheck(lambda x: x.detach().sin(), leaf(3), raise_exception=False)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_only_the_modes_that_are_named_are_checked(checker):
     wrong_forward, wrong_backward = sine(right, too_steep), sine(too_steep, right)
     assert checker.gradcheck(wrong_forward, leaf(3))
@@ -142,7 +143,7 @@ def test_nondet_tol(checker):
     assert checker.gradcheck(Drifting.apply, leaf(3, 4), nondet_tol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:Please use")
+@pytest.mark.filterwarnings("ignore:Please use", "ignore:`torch.jit.script`")
 def test_batched_gradients(checker):
     reads_a_value = sine(lambda x, g: right(x, g) if g.sum().item() < 1e9 else g)
     assert checker.gradcheck(reads_a_value, leaf(3))
@@ -165,6 +166,7 @@ def test_a_backward_pass_that_ignores_strides_fails():
     assert not dropin.gradcheck(misreads, leaf(3, 4), raise_exception=False)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # torch's own first use of forward mode
 @pytest.mark.parametrize("options", [{}, {"gen_non_contig_grad_outputs": True}, {"check_fwd_over_rev": True}])
 def test_second_derivatives(checker, options):
     assert checker.gradgradcheck(lambda a, n, b: (a * b**n).sin(), (leaf(3, 4), 2, leaf(4)), **options)

@@ -489,3 +489,16 @@ def test_a_sparse_argument_in_jax():
     a, b = BCOO.fromdense(jnp.eye(4)), jnp.ones((4, 3))
     assert len(check_grads(lambda a, b: a @ b, (a, b)).arguments) == 2
     failure(lambda a, b: jax.lax.stop_gradient(a) @ b, a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_steep_tails_hide_no_fault_of_an_ordinary_element(xp, dtype):
+    x = xp.array([-31, -29, -25, -22, -20, -18, -17, 1.5, 90], dtype)
+
+    def bell(factor):
+        return xp.rule(
+            lambda x: xp.m.exp(-x * x / 2), lambda x: -x * xp.m.exp(-x * x / 2) * xp.m.where(x > 0, factor, 1)
+        )
+
+    assert check_grads(bell(1), x)
+    assert "args[0][7]" in failure(bell(1.0625), x)

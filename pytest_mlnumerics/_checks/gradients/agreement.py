@@ -65,12 +65,8 @@ def agreeing_inputs(point: Point, settings: Settings) -> dict[int, float]:
 
 def _effect(point: Point, index: int, sizes: Array, typical_size: float) -> float:
     """By how much the weighted outputs move with one typical element."""
-    typical = point.typical_gradient(index) * typical_size
-    return (
-        max(typical, SATURATED * point.effect(index, sizes) / math.sqrt(sizes.size))
-        if "rev" in point.modes
-        else typical
-    )
+    rms = point.effect(index, sizes) / math.sqrt(sizes.size) if "rev" in point.modes else 0.0
+    return max(point.typical_gradient(index) * typical_size, min(SATURATED * rms, point.plain_effect(index)))
 
 
 def _misses(point: Point, sizes: Mapping[int, Array], step: float, *, cancels_curvature: bool) -> Iterator[float]:
@@ -102,9 +98,7 @@ def _beside_kinks(point: Point, along: Mapping[int, Array], step: float) -> Arra
         return _central_difference(point, along, step)
     up, down = point.moved(along, step), point.moved(along, -step)
     change = up - down
-    up += down
-    up -= 2 * point.base
-    is_bent = np.abs(up) > FINER * step * (np.abs(change) + typical_size(change))
+    is_bent = np.abs(up + down - 2 * point.base) > FINER * step * (np.abs(change) + typical_size(change))
     change /= 2 * step
     return np.where(is_bent, _central_difference(point, along, step / FINER), change) if is_bent.any() else change
 

@@ -165,12 +165,8 @@ def check_arrays(request: Request, arrays: Sequence[Any], options: _Options) -> 
     chosen = set(map(id, arrays))
 
     def with_those_checked(program: Program) -> Program:
-        keys = {
-            key
-            for place in program.places
-            for key in place.slots.values()
-            if place.module and id(place.module.value) in chosen
-        }
+        sparse = [place for place in program.places if place.module and id(place.module.value) in chosen]
+        keys = {key for place in sparse for key in place.slots.values()}
         leaves = zip(program.keys, program.inputs, strict=False)
         return program.checking({leaf.name for key, leaf in leaves if key in keys or id(leaf.original) in chosen})
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._core.dtypes import FLOAT32, Array
+from ..._core.dtypes import Array
 from ..._numerics.differences import Slopes, direction, typical_size
 from ..._report.words.gradients import Derivative, Direction
 from ..._run.cotangents import random_factors
@@ -64,19 +64,23 @@ class DirectionalTest:
     def is_smooth(self) -> bool:
         return not self.has_kinks and all(np.isfinite(reading.slopes.error).all() for reading in self.readings)
 
+    @property
+    def is_flat(self) -> bool:
+        return not any(reading.slopes.value.any() for reading in self.readings)
+
     def run(self) -> None:
         """Raise what is certainly wrong."""
         inputs, rng = self.inputs, self.inputs.settings.rng
         for relative in (True, False):
             self._test(Direction.RANDOM, inputs.direction(random_factors(rng, inputs.values), relative=relative))
-        if not self.point.is_noisy and self.is_smooth:
+        if self.is_smooth and (self.is_flat or not self.point.is_noisy):
             return
-        # Where noise or kinks hide single elements, their errors must add up, as they do along the gradient's own signs.
+        # Where noise or kinks hide single elements, their errors must add up, as along the gradient's own signs.
         signs = np.full_like(inputs.values, 2.0)
         if self.rules[0].mode == "rev":
             signs[self.rules[0].product(self.point.weights) < 0] = -2
         self._test(Direction.GRADIENT_SIGNS, inputs.direction(signs, relative=False))
-        if self.point.eps > FLOAT32.eps * search.FLOAT32_SLACK:
+        if self.point.is_16_bit:
             # Norms and softmaxes are flat along these, so that a dropped term is all that a sum shows.
             self._test(Direction.RADIAL, inputs.direction(np.where(inputs.values < 0, -2.0, 2.0), relative=True))
             self._test(Direction.UNIFORM, inputs.direction(np.full_like(signs, 2.0), relative=False))
@@ -129,19 +133,25 @@ class DirectionalTest:
         """Weights for the outputs, and whether the errors of the differences may add up under them."""
         slopes, point = reading.slopes, self.point
         is_smooth, sizes = slopes.gap == 0, np.abs(point.weights)
+        is_clear = is_smooth & (np.abs(slopes.value) > slopes.error)
         if rule.mode == "fwd":
             excess = np.abs(rule.product(reading.along) - slopes.value) - slopes.gap - WORST_LUCK * slopes.error
             excess = np.nan_to_num(sizes * excess, nan=-math.inf)
             if excess.max() > 0:
                 yield sizes * one_hot(excess.size, int(excess.argmax())), False
         else:
-            yield search.evened(point.weights, slopes.error) * is_smooth, False
-            yield point.weights * (~is_smooth & np.isfinite(slopes.error)), True
+            noise = sizes * slopes.error
+            harmless = negligible_miss(self.inputs, reading.along) / math.sqrt(noise.size)
+            evened = search.evened(point.weights, slopes.error, max(typical_size(noise), harmless))
+            # The curvature's errors add up along these signs, and only in 16 bits does rounding outweigh them.
+            yield evened * is_smooth, reading.name is Direction.GRADIENT_SIGNS and not point.is_16_bit
+            if point.is_16_bit and reading is self.readings[0] and is_clear.any():
+                quiet = search.quiet_level(point.weights, slopes)
+                yield search.evened(point.weights, slopes.error, quiet) * is_clear, False
 
         if reading.name in (Direction.RADIAL, Direction.UNIFORM):
             signs = np.sign(point.base) if reading.name is Direction.RADIAL else 1.0
             yield signs * sizes * (is_smooth & np.isfinite(slopes.error)), True
-        is_clear = is_smooth & (np.abs(slopes.value) > slopes.error)
         if is_clear.any() and (point.is_noisy or reading.name is Direction.TIES):
             effects = np.where(is_clear, sizes * slopes.value, 0)
             yield sizes * np.clip(effects / (typical_size(effects[is_clear]) or 1.0) / 2, -1, 1), True

@@ -28,6 +28,8 @@ SEARCHES = 2
 # Inputs that are not yet sharply resolved get tests of their own while fewer calls than this have been made, in
 # float32 and in any other dtype. One that is not resolved at all gets them up to the last number.
 FLOAT32_CALLS, OTHER_CALLS, MOST_CALLS = 30, 110, 600
+# An error of this share in one typical element should show.
+ONE_ELEMENT = 0.1
 # By how much a point moves off a kink, in float64 and where noise calls for long steps.
 NUDGE, NOISY_NUDGE = 2.0**-10, 2.0**-3
 
@@ -85,9 +87,10 @@ def _check_together(point: Point, settings: Settings, settled: Mapping[int, floa
     if has_kinks:
         examination.tests[0].run_keeping_ties()
 
-    # A kink widens what passes, and at a stationary point any multiple of the right derivative would. Nearby neither is so.
+    # A kink widens what passes, and at a stationary point any multiple of the right derivative passes.
     is_stationary = not any(0 < resolution <= GROSS_ERROR for resolution in resolutions.values())
-    if (is_special or is_stationary) and (nearby := _nudged(point, settings)):
+    nearby = _nudged(point, settings) if is_special or is_stationary else None
+    if nearby and (is_special or not np.array_equal(nearby.base, point.base)):
         there = _resolutions_nearby(nearby, settings, is_kink=is_special)
         resolutions = {index: _better(resolutions[index], there[index]) for index in resolutions}
 
@@ -154,7 +157,7 @@ class _Examination:
             require_finite(Rule(inputs, mode))
 
         first = self._test(inputs)
-        is_float32 = point.is_noisy and point.eps <= FLOAT32.eps * search.FLOAT32_SLACK
+        is_float32 = point.is_noisy and not point.is_16_bit
         groups = self._next_groups(first)
         while groups and (calls := point.calls.count - start) < MOST_CALLS:
             group = groups.pop(0)
@@ -163,7 +166,8 @@ class _Examination:
             if group:
                 groups += self._next_groups(self._test(Inputs(point, group, self._settings)))
 
-        if point.is_noisy and not is_float32 and first.rules[0].mode == "rev":
+        hides_one = point.is_16_bit or first.readings[1].resolution * math.sqrt(inputs.values.size) > ONE_ELEMENT
+        if point.is_noisy and hides_one and first.rules[0].mode == "rev" and not first.is_flat:
             relative, absolute = first.readings[:2]
             reading = absolute if absolute.resolution < 2 * relative.resolution else relative
             for position, weights in screen.suspects(first.rules[0], reading, first.steps):

@@ -26,6 +26,8 @@ from .rounding import NOT_FLOAT64, may_be_residue, measured_rounding, nominal_ro
 
 # Noise above this is more than float64's, even where a float32 part is nearly saturated.
 PART_FLOAT32 = 2.0**-40
+# Noise of up to this many of its eps is still float32's.
+FLOAT32_SLACK = 128
 
 
 def flat(values: Array) -> Array:
@@ -142,6 +144,11 @@ class Point:
         return self.eps >= NOT_FLOAT64
 
     @property
+    def is_16_bit(self) -> bool:
+        """Or as noisy, as TF32 is."""
+        return self.eps > FLOAT32_SLACK * FLOAT32.eps
+
+    @property
     def inner_dtype(self) -> DType:
         """A float32 part of a float64 run shows in its noise."""
         dtype = max(map(self.dtype, self.movable), key=lambda dtype: dtype.eps)
@@ -155,17 +162,27 @@ class Point:
     @functools.cached_property
     def weights(self) -> Array:
         """A random cotangent. Each output counts relative to its size, so that large ones do not drown small ones."""
-        base, weights = self.base, np.empty(self.size)
-        for span in self.spans:
-            sizes = np.abs(base[span])
-            sizes += typical_size(sizes) or 1.0
-            np.reciprocal(sizes, out=weights[span])
-        weights /= weights.max() or 1.0
+        weights = np.empty(self.size)
+        for span, typical in zip(self.spans, self._typical_outputs, strict=True):
+            np.divide(self._unit, np.abs(self.base[span]) + typical, out=weights[span])
         for output, span in zip(self.outputs, self.spans, strict=True):
             if output.dtype.part is not FLOAT64:  # in which a gradient must not underflow
                 np.maximum(weights[span], output.dtype.smallest_normal**0.2, out=weights[span])
         weights *= random_factors(self.rng, weights)
         return self.cotangent(weights)
+
+    @functools.cached_property
+    def _typical_outputs(self) -> list[float]:
+        return [typical_size(self.base[span]) or 1.0 for span in self.spans]
+
+    @property
+    def _unit(self) -> float:
+        """The size of a weighted output."""
+        return min(self._typical_outputs)
+
+    def plain_effect(self, index: int) -> float:
+        """That of one element, if the outputs grow in proportion to the inputs. In a tail they grow far faster."""
+        return self._unit * math.sqrt(max(1, self.size / self.values[index].size))
 
     @functools.cached_property
     def backward(self) -> Results:
@@ -184,14 +201,15 @@ class Point:
         return norm(self.weights * self.jvp({index: along}))
 
     def typical_gradient(self, index: int) -> float:
-        """The size of a typical element of `gradients`."""
+        """The size of a typical element of `gradients`, from which each element's tolerance takes a share."""
         if index not in self._typical_gradients:
             if "rev" in self.modes:
                 typical = typical_size(self.gradients[index])
             else:
                 along = random_factors(self.rng, flat(self.values[index]))
                 typical = typical_size(self.weights * self.jvp({index: along})) * min(1, self.size / along.size) ** 0.5
-            self._typical_gradients[index] = typical
+            plain = self.plain_effect(index) / (typical_size(flat(self.values[index])) or 1.0)
+            self._typical_gradients[index] = min(typical, plain)
         return self._typical_gradients[index]
 
     def output_name(self, position: int) -> str:

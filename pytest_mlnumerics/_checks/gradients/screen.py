@@ -1,4 +1,4 @@
-"""Picks the elements that are most likely to be wrong in a 16-bit function, whose noise hides them in any sum."""
+"""Picks the elements that are most likely to be wrong in a function whose noise hides them in any sum."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..._core.dtypes import Array
 from .directional import Reading
 from .point import norm
 from .rules import Rule
-from .search import bisect, evened, typical_step
+from .search import bisect, evened, quiet_level, typical_step
 
 GROUPS = 32  # of outputs. Each takes one backward pass
 ROUNDS = 48  # each takes two calls
@@ -26,7 +26,7 @@ def suspects(rule: Rule, reading: Reading, steps: Sequence[float]) -> Iterator[t
     """Positions among the inputs, each with a cotangent that shows it. `rule` is in reverse mode."""
     if (lost := _among_zeros(rule, reading.along, steps)) is not None:
         yield lost, rule.point.weights
-    if max(reading.along.size, rule.point.size) <= LARGEST_SIZE and reading.slopes.step.any():
+    if rule.point.is_16_bit and max(reading.along.size, rule.point.size) <= LARGEST_SIZE and reading.slopes.step.any():
         yield from _by_correlation(rule, reading)
 
 
@@ -48,8 +48,9 @@ def _by_correlation(rule: Rule, reading: Reading) -> Iterator[tuple[int, Array]]
     """
     inputs, point, along = rule.inputs, rule.point, reading.along
     step = typical_step(reading.slopes, point.weights)
-    error = inputs.slopes(along, [step]).error
-    weights = point.cotangent(evened(point.weights, error))
+    slopes = inputs.slopes(along, [step])
+    error = slopes.error
+    weights = point.cotangent(evened(point.weights, error, quiet_level(point.weights, slopes)))
     groups = [slice(part[0], part[-1] + 1) for part in np.array_split(np.arange(point.size), min(GROUPS, point.size))]
 
     def only(group: slice) -> Array:

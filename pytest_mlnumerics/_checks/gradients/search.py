@@ -17,12 +17,12 @@ from .inputs import Inputs
 from .point import Point, dot, flat, one_hot, unflat
 from .rules import Rule, Slope
 
-# Noise of up to this many eps of float32 is still float32's.
-FLOAT32_SLACK = 128
 # A claim that depends on a convention at a kink changes at most of this many points nearby.
 NEARBY_POINTS = 6
 # A central difference is enough for a step whose curvature adds at most this many times its rounding.
 CURVATURE_EPS = 64
+# The quieter outputs are this share of them.
+QUIET_SHARE = 0.1
 # One element is tested against the largest response of each of this many outputs.
 OUTPUTS_TRIED = 4
 
@@ -39,11 +39,15 @@ class Searches:
         return self.left >= 0
 
 
-def evened(weights: Array, error: Array) -> Array:
-    """`weights`, lowered so that noisy outputs do not drown the rest."""
-    noise = np.abs(weights) * error
-    level = typical_size(noise) or math.inf
-    return np.where(np.isfinite(error), weights * np.fmin(level / noise, 1), 0)
+def quiet_level(weights: Array, slopes: Slopes) -> float:
+    """The noise of the quieter outputs. Small elements, which move little, count only at that level."""
+    noise = np.abs(weights * slopes.error)[np.abs(slopes.value) > slopes.error]
+    return float(np.quantile(noise, QUIET_SHARE)) if noise.size else 0.0
+
+
+def evened(weights: Array, error: Array, level: float) -> Array:
+    """`weights`, lowered so that no output's noise is over `level`, and drowns the rest."""
+    return np.where(np.isfinite(error), weights * np.fmin((level or math.inf) / (np.abs(weights) * error), 1), 0)
 
 
 def typical_step(slopes: Slopes, weights: Array) -> float:
@@ -69,8 +73,11 @@ def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
 
     # One step serves all outputs here, so leave out those that needed another.
     whole, _ = differences(along)
-    is_suited = np.abs(whole - slopes.value) <= 1000 * np.maximum(slopes.error, typical_size(slopes.error))
-    weights = weights * is_suited if (weights * is_suited).any() else weights
+    miss = abs(rule.claim(weights, along) - dot(weights, slopes.value))
+    allowed = np.maximum(miss / math.sqrt(whole.size) / 4, 4 * np.abs(weights) * slopes.error)
+    suited = weights * (np.abs(weights * (whole - slopes.value)) <= allowed)
+    if (suited != weights).any() and abs(rule.claim(suited, along) - dot(suited, slopes.value)) > miss / 4:
+        weights = suited
 
     def miss_of(elements: Array) -> tuple[float, float]:
         """With its sign, and how much of it kinks explain."""

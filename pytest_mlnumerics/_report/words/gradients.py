@@ -30,9 +30,7 @@ class Derivative(Wording):
     GIVES_MULTIPLE = "verdict:       the formula is wrong; here it gives {ratio:.{digits}g} times the true value"
     NEAR_KINK = "The arguments lie on a kink; this was found at values near them."
     NEAR_STATIONARY_POINT = "The derivative is zero at the arguments themselves; this was found at values near them."
-    AT_TIES = (
-        "measured where equal elements move together: a tie may split its gradient anyhow, but not lose or double it"
-    )
+    AT_TIES = "measured with equal elements moving together; a tie may split its gradient, but not lose or double it"
 
     IMPRECISE = "the derivative with respect to {names:first 4} is wrong in {dtype}"
     BOTH_PRECISIONS = (
