@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import pytest_mlnumerics
-from pytest_mlnumerics import strategies
+from pytest_mlnumerics import dropin, strategies
 from pytest_mlnumerics.plugin import allclose_fixture, fixtures, hookspecs, marker_help, options
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 HEAD = """# Reference
 
-Everything here but the strategies, markers and fixtures is imported from `pytest_mlnumerics`. This page is written
+Everything here but the strategies, the drop-ins, markers and fixtures is imported from `pytest_mlnumerics`. This page is written
 from the docstrings by `scripts/write_api.py`, so `help()` shows the same text."""
 FIXTURES = ("assert_close", "allclose", "tolerance", "gradcheck", "assert_golden")
 FIXTURES_OWN_FUNCTIONS = {"allclose": allclose_fixture.allclose, "assert_golden": fixtures._assert_golden}
@@ -43,6 +43,7 @@ def entries():
     return {
         "Functions": described(pytest_mlnumerics, [name for name, x in public.items() if inspect.isfunction(x)]),
         "Strategies": described(strategies, strategies.__all__),
+        "Drop-ins for torch": [(f"dropin.{name}", text) for name, text in described(dropin, dropin.__all__)],
         "Markers": [tuple(text.split(":\n", 1)) for text in marker_help.MARKERS],
         "Fixtures": [(name, getattr(fixtures, name).__doc__) for name in FIXTURES if name not in FIXTURES_OWN_FUNCTIONS]
         + given,

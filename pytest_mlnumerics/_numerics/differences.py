@@ -17,6 +17,7 @@ import numpy as np
 from .._core.dtypes import FLOAT32, Array, DType
 
 _HALF_EPS = 2.0**-7
+_MAGNIFIED_ROUNDING = 2.0**-40
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
@@ -129,6 +130,8 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
             # A tread is short. A slope that held for longer is the true one, and a periodic function only aliases.
             height = np.maximum(noise, apart * chosen / 4)
             restart = doubted & (spread < signal / 10) & (height <= FLOAT32.eps * hidden)
+            # Where the true slope is zero, float64's own rounding may look like a clean line over a few ULPs.
+            restart |= doubted & (spread < apart / 10) & (height <= _MAGNIFIED_ROUNDING * hidden)
             stairs = np.where(value == 0, _HALF_EPS, rounding.eps) * hidden
             either = doubted & ~restart & (height <= stairs) & (spread < signal * np.where(value == 0, 1, 0.25))
             error = np.where(either, np.maximum(error, apart + spread), error)

@@ -153,9 +153,9 @@ class _Attention:
         scores: torch.Tensor = self._product(self._query, self._key.mT)
         if self._rounder is not None:  # with draws that start anew, so that both passes round the scores alike
             scores = TorchRounder(self._rounder.rounding).rounded(scores, self._site._replace(role=Role.INNER))
-        scores = scores * self._scale
+        scores = scores.mul(self._scale)
         if self._bias is not None:
-            scores = scores + self._bias
+            scores = scores.add(self._bias)
         if self._is_causal:
             is_future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
             scores = scores.masked_fill(is_future, -math.inf)

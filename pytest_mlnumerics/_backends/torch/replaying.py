@@ -161,7 +161,7 @@ class _WideReplay(_Replay):
         if step.memory in self._given:
             place, values = self._given[step.memory]
             data = torch.zeros_like(step.data, dtype=torch.float64, device=device)
-            place.within(data).copy_(torch.from_numpy(np.require(values, requirements="CW")))
+            place.within(data).copy_(torch.from_numpy(np.require(values, requirements=["C", "W"])))
         else:
             data = step.data.to(device).to(self._dtype_for(dtype), copy=True)
         if self._rounder and self._rounding and data.dtype == torch.float64:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from .settings import Settings
 SHORT_STEP, LONG_STEP = 2.0**-19, 2.0**-11
 # An error in one element shows although that element moves this many times less than a typical one.
 MARGIN = 16
-# Central differences in float64 are good to about this share of one element's effect.
-BEST_RESOLUTION = 1e-8
+# Central differences in float64 are good to about the first share of one element's effect, and to the second among
+# very many outputs.
+BEST_RESOLUTION, COARSE_RESOLUTION = 1e-8, 1e-6
 # In a saturated function most elements have no effect, and errors count from this share of the RMS effect.
 SATURATED = 0.01
 # With this many outputs one is likely to have a kink within the step, and then gets a step that is so much finer.
@@ -27,46 +29,74 @@ MANY_OUTPUTS, FINER = 4096, 64
 HOPELESS = 1000
 
 
+class _Try(NamedTuple):
+    miss: float
+    effects: dict[int, float]  # of one typical element of each input
+
+
 def agreeing_inputs(point: Point, settings: Settings) -> dict[int, float]:
     """The inputs whose derivatives are certainly right, each with the smallest relative error that would have shown."""
     pending = point.movable
     if not pending or any(point.dtype(index) is not FLOAT64 for index in pending):
         return {}
-    share = max(settings.formula_rtol / MARGIN, BEST_RESOLUTION)
-    rounding = 16 * FLOAT64.eps * norm(point.weights * finite_size(point.base))
+    share, rounding = max(settings.formula_rtol / MARGIN, BEST_RESOLUTION), _rounding(point)
     resolutions: dict[int, float] = {}
-    step = SHORT_STEP
-    for is_second_try in (False, True):
-        sizes = {index: _sizes(flat(point.values[index])) for index in pending}
-        typical = {index: typical_size(size) for index, size in sizes.items()}
-        effects = {index: _effect(point, index, sizes[index], typical[index]) for index in pending}
-        if settings.eps is not None:
-            step = settings.eps / max(typical.values())
+    step, short = SHORT_STEP, None
+    while True:
+        cancels_curvature = step == LONG_STEP or (short is not None and point.size < MANY_OUTPUTS)
+        # Beside inputs that are settled, one that has no effect at all may be too.
+        floor = rounding / step if resolutions else 0.0
+        tried = _try(point, pending, settings, step, cancels_curvature, floor)
+        miss, effects = tried
 
-        # Past this miss no input is settled, unless by having no effect at all beside others that do.
-        useless = max(share * max(effects.values()), rounding / step if resolutions else 0.0)
-        miss = 0.0
-        for each in _misses(point, sizes, step, cancels_curvature=is_second_try):
-            miss = max(miss, each) if math.isfinite(each) else math.inf
-            # Luck does not make a real error this small, so a second direction would add nothing.
-            if miss > useless or miss < BEST_RESOLUTION * min(effects.values()):
-                break
+        settled = {i: max(settings.formula_rtol, share) for i in pending if miss < share * effects[i]}
+        settled |= {i: 0.0 for i in pending if max(miss, effects[i] * math.sqrt(point.values[i].size)) <= floor > 0}
+        if step == LONG_STEP and short and miss > rounding / SHORT_STEP >= short.miss:
+            # Kinks spoil the long step, so nothing can do better than the short one did.
+            settled |= {i: COARSE_RESOLUTION for i in pending if short.miss < COARSE_RESOLUTION * effects[i]}
+        resolutions |= settled
+        pending = [index for index in pending if index not in settled]
 
         is_rounding = miss <= rounding / step
-        if resolutions and is_rounding:
-            resolutions |= {i: 0.0 for i in pending if effects[i] * math.sqrt(sizes[i].size) <= rounding / step}
-        resolutions |= {index: max(settings.formula_rtol, share) for index in pending if miss < share * effects[index]}
-        pending = [index for index in pending if index not in resolutions]
-        if not pending or (miss > HOPELESS * useless and not is_rounding):
+        is_hopeless = miss > HOPELESS * share * max(effects.values()) and not is_rounding
+        if not pending or not (settled or (short is None and not is_hopeless)):
+            return resolutions
+        step, short = LONG_STEP if settled or is_rounding else SHORT_STEP, short or tried
+
+
+def _rounding(point: Point) -> float:
+    """What rounding may do to the weighted sum of the outputs."""
+    rounding = 16 * FLOAT64.eps * norm(point.weights * finite_size(point.base))
+    if "rev" in point.modes:  # the moved inputs are rounded too
+        effects = (point.effect(index, finite_size(flat(point.values[index]))) for index in point.movable)
+        rounding += FLOAT64.eps * math.hypot(*effects)
+    return rounding
+
+
+def _try(
+    point: Point, indices: Sequence[int], settings: Settings, step: float, cancels_curvature: bool, floor: float
+) -> _Try:
+    """It stops at a miss that could settle no input, unless that is under `floor`."""
+    sizes = {index: _sizes(flat(point.values[index])) for index in indices}
+    typical = {index: typical_size(size) for index, size in sizes.items()}
+    effects = {index: _effect(point, index, sizes[index], typical[index]) for index in indices}
+    if settings.eps is not None:
+        step = settings.eps / max(typical.values())
+
+    share, miss = max(settings.formula_rtol / MARGIN, BEST_RESOLUTION), 0.0
+    for each in _misses(point, sizes, step, cancels_curvature=cancels_curvature):
+        miss = max(miss, each) if math.isfinite(each) else math.inf
+        # Luck does not make a real error this small, so a second direction would add nothing.
+        is_beyond_luck = miss < max(BEST_RESOLUTION, share / MARGIN**2) * min(effects.values())
+        if is_beyond_luck or miss > max(share * max(effects.values()), floor):
             break
-        step = LONG_STEP if is_rounding or resolutions else SHORT_STEP
-    return resolutions
+    return _Try(miss, effects)
 
 
 def _effect(point: Point, index: int, sizes: Array, typical_size: float) -> float:
     """By how much the weighted outputs move with one typical element."""
     rms = point.effect(index, sizes) / math.sqrt(sizes.size) if "rev" in point.modes else 0.0
-    return max(point.typical_gradient(index) * typical_size, min(SATURATED * rms, point.plain_effect(index)))
+    return max(point.typical_gradient(index, MARGIN) * typical_size, min(SATURATED * rms, point.plain_effect(index)))
 
 
 def _misses(point: Point, sizes: Mapping[int, Array], step: float, *, cancels_curvature: bool) -> Iterator[float]:
@@ -89,7 +119,7 @@ def _misses(point: Point, sizes: Mapping[int, Array], step: float, *, cancels_cu
 
 def _extrapolated(point: Point, along: Mapping[int, Array], step: float) -> Array:
     near = _central_difference(point, along, step)
-    return near + (near - _central_difference(point, along, 2 * step)) / 3
+    return np.asarray(near + (near - _central_difference(point, along, 2 * step)) / 3)
 
 
 def _beside_kinks(point: Point, along: Mapping[int, Array], step: float) -> Array:

@@ -25,6 +25,8 @@ from .rules import Rule, Slope, negligible_miss
 FEW_OUTPUTS = 8
 # The worst of many outputs is past its estimated error by luck, but not by this factor.
 WORST_LUCK = 3
+# Nor, even with the worst of luck, by this one.
+LONE_LUCK = 100
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class DirectionalTest:
             if point.is_16_bit and reading is self.readings[0] and is_clear.any():
                 quiet = search.quiet_level(point.weights, slopes)
                 yield search.evened(point.weights, slopes.error, quiet) * is_clear, False
+            yield point.weights * (~is_smooth & np.isfinite(slopes.error)), True
 
         if reading.name in (Direction.RADIAL, Direction.UNIFORM):
             signs = np.sign(point.base) if reading.name is Direction.RADIAL else 1.0
@@ -176,7 +179,7 @@ class DirectionalTest:
         if slope.gap or (is_lone and self.point.is_noisy):
             return
         is_unsure = count < FEW_OUTPUTS or slope.bound > abs(slope.numeric) > 0
-        slope = slope._replace(error=slope.bound * (2 if is_unsure else 1))
+        slope = slope._replace(error=slope.bound * (LONE_LUCK if is_lone else 2 if is_unsure else 1))
         if not rule.is_refuted(slope):
             return
         keeps_ties = reading.name is Direction.TIES

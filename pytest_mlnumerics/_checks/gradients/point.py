@@ -88,7 +88,7 @@ class Point:
         sizes = [output.values.size * (2 if output.dtype.is_complex else 1) for output in self.outputs]
         self.spans = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         self.size = sum(sizes)
-        self._typical_gradients: dict[int, float] = {}
+        self._typical_gradients: dict[int, tuple[float, float]] = {}
 
     def with_inside(self, inside: DType) -> Point:
         return Point(self.results, self.modes, self.rng, inside, self.calls, self.forward)
@@ -200,8 +200,8 @@ class Point:
             return norm(self.gradients[index] * along)
         return norm(self.weights * self.jvp({index: along}))
 
-    def typical_gradient(self, index: int) -> float:
-        """The size of a typical element of `gradients`, from which each element's tolerance takes a share."""
+    def typical_gradient(self, index: int, steepest: float = 1.0) -> float:
+        """The size of a typical element of `gradients`, up to `steepest` times that of a plain function."""
         if index not in self._typical_gradients:
             if "rev" in self.modes:
                 typical = typical_size(self.gradients[index])
@@ -209,8 +209,9 @@ class Point:
                 along = random_factors(self.rng, flat(self.values[index]))
                 typical = typical_size(self.weights * self.jvp({index: along})) * min(1, self.size / along.size) ** 0.5
             plain = self.plain_effect(index) / (typical_size(flat(self.values[index])) or 1.0)
-            self._typical_gradients[index] = min(typical, plain)
-        return self._typical_gradients[index]
+            self._typical_gradients[index] = typical, plain
+        typical, plain = self._typical_gradients[index]
+        return min(typical, steepest * plain)
 
     def output_name(self, position: int) -> str:
         output, span = next(pair for pair in zip(self.outputs, self.spans, strict=True) if position < pair[1].stop)

@@ -22,6 +22,7 @@ from ..._report.words.common import Difference
 from ..._report.words.gradients import Derivative
 from ..._report.words.skips import Part, Why
 from ..._run.cotangents import cotangents_of
+from ..._run.elements import non_finite_positions, rms_distance, rms_size
 from ..._run.leaves import Leaf
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
@@ -71,8 +72,18 @@ def check_precision(own: ModeRuns, wide: ModeRuns, dtype: DType, policy: Policy,
     __tracebackhide__ = True
     used = _check_pair(own.first, wide.first, dtype, policy, report)
     for own_run, wide_run in zip(own.others, wide.others, strict=True):
-        used = max(used, _check_pair(execute(own_run), execute(wide_run), dtype, policy, report))
+        narrow, true = execute(own_run), execute(wide_run)
+        if own_run.mode is Mode.FORWARD or not _is_within_one_rounding(narrow, true):
+            used = max(used, _check_pair(narrow, true, dtype, policy, report))
     return used
+
+
+def _is_within_one_rounding(own: Results, wide: Results) -> bool:
+    """As a whole. Then no accumulator has stalled, which is all that a second cotangent is for."""
+    return all(
+        not non_finite_positions(leaf).size and rms_distance(leaf, wide[key]) <= leaf.dtype.eps * rms_size(wide[key])
+        for key, leaf in own.derivatives.items()
+    )
 
 
 def check_precision_by_replays(own: ModeRuns, dtype: DType, policy: Policy, report: Report) -> float:

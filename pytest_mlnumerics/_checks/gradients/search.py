@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._core.dtypes import Array
 from ..._core.exceptions import Unsupported, attempt
-from ..._numerics.differences import Slopes, direction, stencils, typical_size
+from ..._numerics.differences import Slopes, direction, stencils
 from ..._report.words.gradients import Derivative, Undecided
 from .failures import OnKink, cannot_tell, wrong_formula
 from .inputs import Inputs
