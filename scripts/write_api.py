@@ -14,8 +14,8 @@ from pytest_mlnumerics.plugin import allclose_fixture, fixtures, hookspecs, mark
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 HEAD = """# Reference
 
-Everything here but the strategies, the drop-ins, markers and fixtures is imported from `pytest_mlnumerics`. This page is written
-from the docstrings by `scripts/write_api.py`, so `help()` shows the same text."""
+Everything here but the strategies, drop-ins, markers and fixtures is imported from `pytest_mlnumerics`. This page is
+written from the docstrings by `scripts/write_api.py`, so `help()` shows the same text."""
 FIXTURES = ("assert_close", "allclose", "tolerance", "gradcheck", "assert_golden")
 FIXTURES_OWN_FUNCTIONS = {"allclose": allclose_fixture.allclose, "assert_golden": fixtures._assert_golden}
 

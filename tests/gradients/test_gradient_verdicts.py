@@ -381,6 +381,7 @@ def similarity(_, a, b):
         lambda m, a, b: m.sqrt((a - b) ** 2 + 1e-6).mean(),
         lambda m, a, b: m.abs(a - b).mean(),
         similarity,
+        lambda m, a, b: m.clip(1 - similarity(m, a, b) / (1 + 1e-12 / (a * a).mean()), 0, 1),
     ],
 )
 def test_a_loss_between_an_image_and_itself(xp, rng, loss, dtype):

@@ -30,6 +30,8 @@ SEARCHES = 2
 FLOAT32_CALLS, OTHER_CALLS, MOST_CALLS = 30, 110, 600
 # An error of this share in one typical element should show.
 ONE_ELEMENT = 0.1
+# A derivative that float64 resolves less sharply than this is next to zero.
+SHARP_IN_FLOAT64 = 1e-4
 # By how much a point moves off a kink, in float64 and where noise calls for long steps.
 NUDGE, NOISY_NUDGE = 2.0**-10, 2.0**-3
 
@@ -88,7 +90,8 @@ def _check_together(point: Point, settings: Settings, settled: Mapping[int, floa
         examination.tests[0].run_keeping_ties()
 
     # A kink widens what passes, and at a stationary point any multiple of the right derivative passes.
-    is_stationary = not any(0 < resolution <= GROSS_ERROR for resolution in resolutions.values())
+    sharp = GROSS_ERROR if point.is_noisy else max(SHARP_IN_FLOAT64, settings.formula_rtol)
+    is_stationary = not any(0 < resolution <= sharp for resolution in resolutions.values())
     nearby = _nudged(point, settings) if is_special or is_stationary else None
     if nearby and (is_special or not np.array_equal(nearby.base, point.base)):
         there = _resolutions_nearby(nearby, settings, is_kink=is_special)

@@ -301,7 +301,11 @@ class Point:
         ]
         may_hide_casts = not self.calls.are_exact or may_be_residue(self.values, self.base, self.spans)
         is_measured = may_hide_casts and all(self.dtype(index) is FLOAT64 for index in self.program.checked)
-        return (measured_rounding if is_measured else nominal_rounding)(self.evaluate, self.values, self.base, outputs)
+        rounding = (measured_rounding if is_measured else nominal_rounding)(
+            self.evaluate, self.values, self.base, outputs
+        )
+        # What cancels in float64 looks as noisy as float32, and is not.
+        return rounding._replace(eps=np.full(self.size, FLOAT64.eps)) if self.calls.are_exact else rounding
 
     def vectors(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""

@@ -20,7 +20,8 @@ from ..._run.cotangents import cotangents_of
 from ..._run.leaves import Leaf
 from ..._run.runner import execute
 from ..._run.runs import Results
-from .orders import GradientCheck, Sharpness
+from .one_derivative import Sharpness
+from .orders import GradientCheck
 
 # A matrix counts as symmetric if it is so to within this many eps of its largest element.
 SYMMETRY_EPS = 16
