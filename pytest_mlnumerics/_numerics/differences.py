@@ -16,7 +16,6 @@ import numpy as np
 
 from .._core.dtypes import FLOAT32, Array, DType
 
-_HALF_EPS = 2.0**-7
 _MAGNIFIED_ROUNDING = 2.0**-40
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
 
@@ -29,6 +28,7 @@ class Rounding(NamedTuple):
     shared: Array
     terms: Array  # the size of what may have cancelled inside the function
     is_residue: Array  # whether the output is nothing but the rounding of such terms
+    hidden_eps: float = 2.0**-7  # that of the narrowest dtype to which the function may round unseen
 
 
 class Stencil(NamedTuple):
@@ -132,7 +132,7 @@ def slopes(evaluate: Callable[[float], Array], base: Array, steps: Sequence[floa
             restart = doubted & (spread < signal / 10) & (height <= FLOAT32.eps * hidden)
             # Where the true slope is zero, float64's own rounding may look like a clean line over a few ULPs.
             restart |= doubted & (spread < apart / 10) & (height <= _MAGNIFIED_ROUNDING * hidden)
-            stairs = np.where(value == 0, _HALF_EPS, rounding.eps) * hidden
+            stairs = np.where(value == 0, rounding.hidden_eps, rounding.eps) * hidden
             either = doubted & ~restart & (height <= stairs) & (spread < signal * np.where(value == 0, 1, 0.25))
             error = np.where(either, np.maximum(error, apart + spread), error)
             climbing = (climbing | restart) & ~either

@@ -14,7 +14,7 @@ def wrong(x):
 
 def unresolvable(x):
     assert x.dtype == torch.bfloat16
-    return 1e6 + x.sin()
+    return (1e6 + x.sin()) * x.max().sign().item()  # which no replay can follow
 """
 STYLES = """
 @pytest.mark.gradcheck

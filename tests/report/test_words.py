@@ -25,7 +25,7 @@ def test_each_template_is_used_is_distinct_and_has_known_formats(wording):
         assert re.search(rf"\b{wording.__name__}\.{name}\b", SOURCE), f"{template} is never used"
         for _, _, format_spec, _ in string.Formatter().parse(template.value):
             if format_spec and format_spec not in text._FORMATS and not re.fullmatch(r"first \d+", format_spec):
-                format(1 if format_spec.endswith("x") else 1.0, format_spec)
+                format(1 if format_spec.endswith("x") else 1.0, format_spec.format(digits=9))
 
 
 def test_a_users_text_stays_text():

@@ -35,9 +35,9 @@ def test_a_torchscript_module():
 def test_sparse_operands_and_their_gradients(layout):
     a, x = torch.randn(4, 4).relu().to_sparse(layout=layout), torch.randn(4, 2)
     result = check_grads(torch.sparse.mm, (a, x))
-    assert result.arguments == ("args[1]",) and result.dtype == "float64"
-    a.requires_grad_()
-    assert check_grads(torch.sparse.mm, (a, x)).arguments == ("args[0].values", "args[1]")
+    assert result.arguments == ("args[0].values", "args[1]") and result.dtype == "float64"
+    assert check_grads(torch.sparse.mm, (a.requires_grad_(), x)).arguments == ("args[0].values",)
+    x.requires_grad_()
     assert (
         "gradient of args[0].values" in check_reference(torch.sparse.mm, lambda a, x: a.to_dense() @ x, (a, x)).checked
     )

@@ -19,7 +19,7 @@ CHECKS = {
     "reference": lambda f, x: check_reference(
         torch.sin, lambda x: f(x) * x.max().sign().item(), x
     ),  # no replay is whole
-    "grads": check_grads,
+    "grads": lambda f, x: check_grads(lambda x: f(x) * x.max().sign().item(), x),
     "contract": lambda f, x: check_contract(f, x, batch_axis=0),
 }
 FATAL = [

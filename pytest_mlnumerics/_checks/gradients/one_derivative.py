@@ -103,6 +103,8 @@ class DerivativeCheck:
             real.calls.are_exact = record.gap is None and record.dtypes <= {FLOAT64}
             if record.gap is not None or real.calls.are_exact:
                 return None
+        if not all(leaf.backend.has_float64(leaf.device) for leaf in own.program.inputs):
+            return None
         replays = Replays.of({Mode(mode): runs.first for mode, runs in function.modes.items()})
         if replays is None:
             return None

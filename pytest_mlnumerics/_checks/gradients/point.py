@@ -304,8 +304,10 @@ class Point:
         rounding = (measured_rounding if is_measured else nominal_rounding)(
             self.evaluate, self.values, self.base, outputs
         )
-        # What cancels in float64 looks as noisy as float32, and is not.
-        return rounding._replace(eps=np.full(self.size, FLOAT64.eps)) if self.calls.are_exact else rounding
+        if not self.calls.are_exact:
+            return rounding
+        # What cancels in float64 looks as noisy as float32, and a step function as if it rounded. Neither is so.
+        return rounding._replace(eps=np.full(self.size, FLOAT64.eps), hidden_eps=FLOAT64.eps)
 
     def vectors(self, vector: Array) -> dict[str, Leaf]:
         """Cotangents in the outputs' dtypes."""
