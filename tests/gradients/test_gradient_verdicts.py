@@ -503,3 +503,11 @@ def test_steep_tails_hide_no_fault_of_an_ordinary_element(xp, dtype):
 
     assert check_grads(bell(1), x)
     assert "args[0][7]" in failure(bell(1.0625), x)
+
+
+@pytest.mark.parametrize("mode", ["fwd", "rev"])
+@pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float64), (100, torch.bfloat16)], ids=str)
+def test_a_saturated_softmax_that_is_too_steep_fails(mode, rows, dtype):
+    x = (100 * torch.randn(rows, 50)).to(dtype)
+    assert check_grads(lambda x: x.softmax(-1), x, modes=mode)
+    failure(lambda x: torch_rule(torch.clone, lambda _: 1.25, mode)(x).softmax(-1), x, modes=mode)

@@ -120,9 +120,20 @@ class DirectionalTest:
         self.readings.append(reading)
         self.steps = self.steps or _useful(steps, reading.slopes, is_noisy=self.point.is_noisy)
         for rule in self.rules:
+            if len(self.readings) == 1 and self.point.has_uneven_weights:
+                self._test_largest_outputs(rule, reading)
             for slope in self._slopes(rule, reading):
                 if self._misses(rule, slope):
                     self._explain(rule, reading, slope)
+
+    def _test_largest_outputs(self, rule: Rule, reading: Reading) -> None:
+        """Under equal weights, as in training. A miss among the tiny outputs may be excused, and would hide theirs."""
+        slopes, point = reading.slopes, self.point
+        weights = np.sign(point.weights) * ((slopes.gap == 0) & np.isfinite(slopes.error))
+        slope = rule.slope(point.cotangent(weights), reading.along, slopes)
+        if self._misses(rule, slope) and slope.miss > self.inputs.settings.formula_rtol * norm(weights * slopes.value):
+            position = search.bisect(rule, slope.weights, reading.along, slopes)
+            self.test_element(rule, reading, position, point.weights)
 
     def _slopes(self, rule: Rule, reading: Reading) -> Iterator[Slope]:
         for weights, is_aligned in self._cotangents(rule, reading):

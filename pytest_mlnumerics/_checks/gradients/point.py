@@ -28,6 +28,8 @@ from .rounding import NOT_FLOAT64, may_be_residue, measured_rounding, nominal_ro
 PART_FLOAT32 = 2.0**-40
 # Noise of up to this many of its eps is still float32's.
 FLOAT32_SLACK = 128
+# Outputs whose weights differ by more than this factor lie partly in a tail.
+UNEVEN = 1e-4
 
 
 def flat(values: Array) -> Array:
@@ -170,6 +172,11 @@ class Point:
                 np.maximum(weights[span], output.dtype.smallest_normal**0.2, out=weights[span])
         weights *= random_factors(self.rng, weights)
         return self.cotangent(weights)
+
+    @functools.cached_property
+    def has_uneven_weights(self) -> bool:
+        sizes = np.abs(self.weights[self.weights != 0])
+        return bool(sizes.size and sizes.min() < UNEVEN * sizes.max())
 
     @functools.cached_property
     def _typical_outputs(self) -> list[float]:

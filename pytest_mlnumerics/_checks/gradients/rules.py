@@ -21,6 +21,8 @@ from .point import dot, joined, norm
 COARSE_EPS = 16
 # Terms that cancel identically leave a residue that changes with every rounding. This many tries show that.
 RESIDUE_TRIES = 16
+# A value that is under this share of the rounding of its terms was not made by their cancelling.
+FAR_BELOW = 1e-6
 
 
 class Slope(NamedTuple):
@@ -93,7 +95,9 @@ class Rule:
         # A saturated `1 - p`, in the rule or in the function, keeps only the rounding of the 1.
         terms, dtype = self._terms(vector), self.point.inner_dtype
         cancelled = rounding_share(dtype) * np.maximum(terms - product, 0)
-        if not slope.miss > allowed + norm(other * np.maximum(cancelled, saturated_rounding(dtype, product, terms))):
+        left = np.maximum(cancelled, saturated_rounding(dtype, product, terms))
+        left[(product > 0) & (product < left * FAR_BELOW)] = 0  # no difference of such terms is that small
+        if not slope.miss > allowed + norm(other * left):
             return False
         return abs(slope.numeric) > slope.error or not self._is_residue(vector, other)
 
