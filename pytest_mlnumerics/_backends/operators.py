@@ -8,7 +8,7 @@ import re
 
 
 class Family(enum.Enum):
-    MOVES = enum.auto()  # it only selects, copies or counts values, and so never rounds
+    MOVES = enum.auto()  # it only selects, copies, compares or counts values, and so never rounds
     ORDERS = enum.auto()  # the same, and its integer results say which values it chose
     POINTWISE = enum.auto()  # it rounds each result once
     MULTIPLIES = enum.auto()  # a sum of products, whose operands tensor cores take in 16 bits
@@ -25,7 +25,7 @@ _NAMES = {
         # JAX
         r"|broadcast_in_dim|reshape|transpose|squeeze|(dynamic_(update_)?)?slice|pad|concatenate|split|rev|select_n"
         r"|reduce(_window)?_(max|min)|stop_gradient|device_put|pvary|pbroadcast|all_gather|all_to_all|ppermute"
-        r"|real|imag|conj|complex|name|sharding_constraint|optimization_barrier|tile"
+        r"|real|imag|conj|complex|name|sharding_constraint|optimization_barrier|tile|eq|ne|lt|le|gt|ge|is_finite"
     ),
     Family.ORDERS: r"(arg|cum|nan)?(max|min|sort|top_?k|kthvalue|median)|.*max_pool\dd(_with_indices)?",
     Family.POINTWISE: (

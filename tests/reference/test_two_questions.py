@@ -292,3 +292,13 @@ def test_a_check_that_compares_nothing_does_not_pass_in_silence():
     assert "any value but zero" in check_reference(torch.sin, torch.exp, torch.empty(0, 3)).skipped
     step, full = lambda state, x: (state, x * 0), lambda x: x.cumsum(1) * 0
     failure(step, full, torch.randn(2, 8, 4), check=check_incremental, kind=InconclusiveCheck)
+
+
+def test_the_noise_of_a_replay_does_not_switch_off_the_gradient_of_a_clip_in_jax():
+    x, w = (jnp.asarray(torch.randn(8, 8).numpy() / 2) for _ in range(2))
+
+    def clipped(x, w, slope=1):
+        return jnp.clip((slope * x - (slope - 1) * jax.lax.stop_gradient(x)) @ w, -1, 1)
+
+    with pytest.raises(AssertionError, match="The formula is wrong"):
+        check_reference(lambda x, w: clipped(x, w, 1.2), clipped, (x, w))
