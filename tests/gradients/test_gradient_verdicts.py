@@ -511,3 +511,13 @@ def test_a_saturated_softmax_that_is_too_steep_fails(mode, rows, dtype):
     x = (100 * torch.randn(rows, 50)).to(dtype)
     assert check_grads(lambda x: x.softmax(-1), x, modes=mode)
     failure(lambda x: torch_rule(torch.clone, lambda _: 1.25, mode)(x).softmax(-1), x, modes=mode)
+
+
+def test_a_broadcast_element_on_a_kink_is_bounded_where_one_side_is_flat(xp):
+    x, zeros = xp.randn(6, 3), xp.array(np.zeros(3))
+
+    def gate(at_zero):
+        return lambda weight: xp.rule(xp.relu, lambda y: (y > 0) + at_zero * (y == 0))(x * weight)
+
+    assert check_grads(gate(1.0), zeros)
+    assert "a kink" in failure(gate(5.0), zeros)

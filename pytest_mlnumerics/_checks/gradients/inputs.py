@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from ..._core.dtypes import Array, DType
+from ..._core.dtypes import FLOAT32, Array, DType
 from ..._numerics.differences import Slopes, direction, step_sequence, typical_size
 from ..._run.leaves import Leaf
 from .point import Point, element_name, flat, joined
@@ -61,4 +61,4 @@ class Inputs:
         if self.settings.eps is not None:
             return [self.settings.eps / (typical_size(along[moving]) or 1.0)]
         reach = max(1.0, typical_size(self.values[moving]) / 2)
-        return step_sequence(max(self.dtype.eps, min(self.point.eps, 2.0**-23)), along[moving], reach)
+        return step_sequence(max(self.dtype.eps, min(self.point.eps, FLOAT32.eps)), along[moving], reach)

@@ -130,8 +130,10 @@ def test_element(rule: Rule, position: int, weights: Array, searches: Searches) 
             raise cannot_tell(Undecided.OVERFLOW(name=name))
         if searches.expects_kinks and math.isfinite(slope.claimed):
             # An element that is broadcast may lie on many kinks, whose conventions its two slopes do not bound.
+            # If the output is flat on one side, they all open the same way, and the bound holds.
+            has_flat_side = abs(abs(slope.numeric) - slope.gap) <= slope.error
             is_broadcast = slope.gap and point.values[inputs.indices[0]].size < point.largest_array
-            if is_broadcast or jumps_nearby(rule, slope, keeps=position):
+            if (is_broadcast and not has_flat_side) or jumps_nearby(rule, slope, keeps=position):
                 raise OnKink
         raise wrong_formula(rule, slope, Derivative.AT_ELEMENT(name=name, value=value), size)
 
