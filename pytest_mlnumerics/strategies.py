@@ -23,9 +23,12 @@ from ._core import dtypes as _dtypes
 from ._core.arguments import check_keywords, check_name, checked_flag, checked_int
 from ._core.under_hypothesis import print_as
 from ._strategies import drawing, recipe, sizes
+from ._strategies.operands import operand_tuples, requests_for
+from ._strategies.ranges import every_value
 from ._strategies.recipe import rebuild
 
 __all__ = [
+    "all_values",
     "devices",
     "dtypes",
     "indices",
@@ -42,7 +45,6 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _MOST_SEQUENCES = 32
-_FOR_EACH = ("dtype", "values", "min_value", "max_value", "exact_in")
 _KINDS = {
     "floating": _dtypes.FLOATS,
     "float8": tuple(name for name in _dtypes.NARROW_FLOATS if name.startswith("float8")),
@@ -200,39 +202,29 @@ def operands(
             one entry for each operand.
     """
     check_keywords(as_tensors, list(inspect.signature(tensors).parameters)[2:])
-    parsed, given = sizes.parse_signature(signature), {"dtype": dtype, **as_tensors}
-    each = {name: _for_each(name, given[name], len(parsed)) for name in _FOR_EACH if name in given}
-    requests = []
-    for position in range(len(parsed)):
-        own = given | {name: entries[position] for name, entries in each.items()}
-        for end in ("min", "max"):
-            if own.get(f"{end}_value") is None and any(bound is not None for bound in each.get(f"{end}_value", ())):
-                own.pop(f"exclude_{end}", None)  # it is for the operands that have the bound
-        if own.get("exact_in") is None and any(each.get("exact_in", ())):  # likewise
-            own = {name: value for name, value in own.items() if name not in recipe.EXACT_KEYWORDS}
-        requests.append(drawing.Request(**own))
-    shapes_within = functools.partial(sizes.linked_shapes, parsed, dims, broadcast=checked_flag("broadcast", broadcast))
-    linked = functools.cache(shapes_within)
-    linked(recipe.MOST_ELEMENTS)  # checks `dims` now
-
-    @st.composite
-    def operand_tuple(draw: st.DrawFn) -> tuple[Any, ...]:
-        shared: dict[int, Any] = {}
-        common = [request.draw_common(draw, shared) for request in requests]
-        drawn = draw(linked(min(drawing.limit(elements) for elements, _ in common)))
-        with recipe.as_invalid_argument():
-            drawn = list(map(recipe.checked_shape, drawn))
-        return tuple(r.draw_array(draw, shape, *both) for r, shape, both in zip(requests, drawn, common, strict=True))
-
-    return operand_tuple()
+    parsed = sizes.parse_signature(signature)
+    requests = requests_for(len(parsed), {"dtype": dtype, **as_tensors})
+    return operand_tuples(parsed, requests, dims, broadcast=checked_flag("broadcast", broadcast))
 
 
-def _for_each(name: str, given: Any, count: int) -> list[Any]:
-    if not isinstance(given, tuple | list):
-        return [given] * count
-    if len(given) != count:
-        raise ValueError(f"{name} has {len(given)} entries, and the signature {count} operands; give one for each")
-    return list(given)
+def all_values(dtype: Any, *, framework: str = "torch") -> Any:
+    """An array of every finite value of a float type of up to 16 bits, in order. It is not a strategy.
+
+        check_reference(fused_gelu, plain_gelu, all_values("bfloat16"))
+
+    Args:
+        dtype: A dtype of any framework, or its name.
+        framework: "torch", "jax" or "numpy".
+    """
+    found = _dtypes.as_dtype(dtype)
+    if not found.inexact or found.is_complex or found.numpy.itemsize > 2:
+        raise ValueError(
+            f"all_values takes a float type of up to 16 bits, not {found}; draw with values='edge' instead"
+        )
+    recipe.checked_framework(framework)
+    arrays = _backends.arrays(framework)
+    arrays.dtype_object(found)
+    return arrays.from_numpy(every_value(found), "cpu")
 
 
 @_lazy

@@ -16,6 +16,8 @@ from pytest_mlnumerics._capabilities import machine
 from pytest_mlnumerics._core.dtypes import as_dtype
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share one GPU
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before torch's compiler imports Triton
 jax.config.update("jax_disable_most_optimizations", True)  # compiling tiny ops is most of the JAX tests' time
 jax.config.update("jax_num_cpu_devices", 4)  # they stand in for accelerators
 

@@ -68,7 +68,7 @@ def test_imports_point_down_and_never_sideways():
     assert {module for module in MODULES if layer_of(module) is None} == {"__init__", "_entry", "_checks"}
     for module in filter(layer_of, MODULES):
         row, layer = layer_of(module)
-        forbidden = {"torch", "jax"} - {"torch" if module == "dropin" else MODULES[module].parent.name} | (
+        forbidden = {"torch", "jax"} - ({"torch"} if module == "dropin" else set(module.split("."))) | (
             set() if layer == "plugin" else {"pytest", "_pytest", "pluggy"}
         )
         for imported in imports(module):

@@ -81,7 +81,7 @@ def _summary(benchmark, results, recorded):
 
 def _print_wrong_verdicts(outcomes):
     for outcome in outcomes:
-        if outcome.verdict != outcome.expected:
+        if outcome.verdict not in (outcome.expected, "skipped"):
             print(f"{outcome.name}: {outcome.verdict}, not {outcome.expected}", outcome.report, sep="\n", flush=True)
 
 

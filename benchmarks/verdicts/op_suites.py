@@ -6,20 +6,13 @@ those of `contract` must fail `test_contract`. Failures are not shrunk, and `tes
 compiling takes most of a minute for each op.
 """
 
-import contextlib
-import io
 import itertools
-import tempfile
 from functools import partial
-from pathlib import Path
-
-import hypothesis
-import pytest
-from _pytest.runner import runtestprotocol
 
 from pytest_mlnumerics import op_suite
 
-from ..harness.cases import FAIL, PASS, case
+from ..harness.cases import FAIL, PASS
+from ..harness.suites import run_suite
 from ..harness.tables import count_of, verdicts
 from ..subjects import faulty_kernels
 from ..subjects.backward_ops import BUGS, OPS, plain_op, torch_op
@@ -30,43 +23,6 @@ KERNELS = {
     "Triton": (faulty_kernels.in_triton, faulty_kernels.IN_TRITON),
     "C": (faulty_kernels.in_c, faulty_kernels.IN_C),
 }
-
-
-class OneCaseForEachTest:
-    """A pytest plugin that puts a suite into an empty test module, and declares each of its tests as a case."""
-
-    def __init__(self, make_suite, expected):
-        self.make_suite = make_suite
-        self.expected = expected
-
-    def pytest_collectstart(self, collector):
-        if isinstance(collector, pytest.Module):
-            collector.obj.TestOp = self.make_suite()
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item, nextitem):
-        def run_test():
-            reports = runtestprotocol(item, log=False, nextitem=nextitem)
-            for report in reports:
-                assert not report.failed, report.longreprtext
-            return "skipped" if any(report.skipped for report in reports) else PASS
-
-        case(item.name, expected=self.expected, check=run_test)
-        return True
-
-
-def run_suite(make_suite, expected, selection, seed=0):
-    default = hypothesis.settings.get_profile("default")
-    hypothesis.settings.register_profile("no shrinking", default, phases=[hypothesis.Phase.generate], database=None)
-    hypothesis.settings.load_profile("no shrinking")
-    options = ["-pno:randomly", "-pno:cacheprovider", "--import-mode=importlib", "--tb=line", "-s"]
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-        module = Path(folder, f"test_{Path(folder).name}.py")
-        module.touch()
-        arguments = [str(module), *options, f"--hypothesis-seed={seed}", "-k", selection]
-        exit_code = pytest.main(arguments, [OneCaseForEachTest(make_suite, expected)])
-    if exit_code != pytest.ExitCode.OK:
-        raise RuntimeError(printed.getvalue())
 
 
 def groups():

@@ -45,6 +45,7 @@ _NAMES = {
 ADDITIONS = ("add", "sub", "rsub")
 SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 SOFTMAX_BACKWARD = "_softmax_backward_data"
+SATURATING = (*SOFTMAXES[:2], "sigmoid", "sigmoid_", "logistic", "tanh", "tanh_")
 GELUS = ("gelu", "gelu_backward")
 NORM_BACKWARD = re.compile(r".*norm_backward")
 FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention.*")

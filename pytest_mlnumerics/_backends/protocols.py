@@ -210,6 +210,10 @@ class Autodiff(ABC):
         """What to hand to a function that may work in place."""
         return array
 
+    def with_outputs_rounded(self, outputs: Sequence[Any], dtype: DType) -> AbstractContextManager[Any]:
+        """Around a backward pass, which may read the outputs of its forward pass."""
+        return contextlib.nullcontext()
+
     def asks_for_gradient(self, array: Any) -> bool:
         return False
 
@@ -279,9 +283,17 @@ class State:
         """Note the global random state."""
         return Randomness(lambda: None, lambda: False)
 
-    def during_check(self) -> AbstractContextManager[Any] | None:
-        """The settings that a check needs, or None if it needs none so far."""
-        return None
+    def may_interpret(self) -> bool:
+        """Whether a function may run a kernel under Triton's interpreter."""
+        return False
+
+    def interpreted_operations(self) -> int:
+        """How many that interpreter has made in the checks so far."""
+        return 0
+
+    def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:
+        """The settings that a check needs so far. Each is applied once."""
+        return []
 
 
 class Randomness(NamedTuple):

@@ -184,6 +184,10 @@ class Rounder(ABC):
         leaves_residue = family is Family.SUMS and site.dtype.eps > FLOAT32.eps
         return self.moved(array, site._replace(role=Role.TERM)) if leaves_residue else array
 
+    def unsaturated(self, array: Any) -> Any:
+        """A sigmoid's 1 is rounded even in float64. If it passed for exact, `1 - y` would be held to be zero."""
+        return self.xp.where(abs(array) == 1, array * (1 - FLOAT64.eps), array)
+
     def _onto_grid(self, array: Any, grid: Grid, draws: Any, reinterpret: Callable[[Any, str], Any]) -> Any:
         """No value crosses a power of two, so that a probability or a cosine stays one."""
         bits = reinterpret(array, "int64")

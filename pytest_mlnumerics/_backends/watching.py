@@ -18,15 +18,21 @@ class Fills(NamedTuple):
     fence: int  # around each tensor
 
 
+class Misuse(NamedTuple):
+    clause: str  # of the contract: "bounds" or "races"
+    text: str
+
+
 class Guard:
     """Watches how a framework's memory is used. This base class sees nothing."""
 
     sees_memory = False
     saw_draws = False  # also from a generator of the function's own
     saw_seed = False  # a draw from which a kernel may make its own
+    saw_kernel = False  # one that ran under Triton's interpreter
     blind: Sequence[str] = ()  # why it could not do all of its work
 
-    def __init__(self, fills: Fills | None, *, of_a_test: bool = False) -> None:
+    def __init__(self, fills: Fills | None, *, of_a_test: bool = False, finds_races: bool = False) -> None:
         """With no `fills` it makes no fences, but still checks the accesses of an interpreted kernel.
 
         In a check it fences every result of an operator, and makes random draws independent of the layout. The guard
@@ -39,8 +45,8 @@ class Guard:
     def adopt(self, array: Any, name: str) -> None:
         """Put fences around an array that exists already."""
 
-    def faults(self) -> list[str]:
-        """The stray accesses since it was last asked."""
+    def faults(self) -> list[Misuse]:
+        """The stray accesses and the races since it was last asked."""
         return []
 
     def saw(self, array: Any) -> bool:

@@ -105,5 +105,17 @@ def first_supported(
     raise errors[0]
 
 
+@contextlib.contextmanager
+def adding_to_errors(lines: Iterable[str]) -> Iterator[None]:
+    """The lines are read when an exception passes, and end its message."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = ("\n".join([error.args[0], *lines]), *error.args[1:])
+        raise
+
+
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"

@@ -14,7 +14,7 @@ import numpy as np
 from .._backends.numpy.storage import HOST
 from .._backends.protocols import Storage
 from .._core.blocks import sample_positions
-from .._core.dtypes import Array, widen
+from .._core.dtypes import FLOAT32, Array, widen
 from .._run.leaves import Leaf
 from .whole import Whole
 
@@ -91,6 +91,8 @@ class Budget:
         self._probes = _probe_positions(truth, largest)
         self._probed_truth = widen(truth.take(self._probes))
         self._probed_errors = widen(actual.take(self._probes)) - self._probed_truth
+        # A kernel's float32 holds no digits under this, however exact the samples are.
+        self._underflow = float(tolerance.take(self._probes).min(initial=FLOAT32.smallest_normal))
         self._baseline_errors = np.zeros_like(self._probed_errors)
         self._sample_errors: list[Array] = []
         self.is_zero = not self._probed_truth.any()
@@ -187,7 +189,7 @@ class Budget:
         """A noisy probe counts for less, and an outlier that the caller allows counts for nothing."""
         sizes, worst = np.abs(self._probed_truth), self._worst_at_probes()
         noise = np.hypot(self.limits.rtol * (sizes + np.median(sizes)), 2 * np.maximum(worst, np.median(worst)))
-        weights: Array = 1 / noise
+        weights: Array = 1 / np.maximum(noise, self._underflow)
         if self.limits.outliers:
             weights[np.isin(self._probes, self.missed[self._outliers()])] = 0
         return weights

@@ -25,7 +25,7 @@ class _Check:
     title: str
     start: float
     settings: contextlib.ExitStack
-    pending: list[str]  # the frameworks whose settings it has not needed yet
+    applied: set[object] = field(default_factory=set)  # the frameworks' settings that it has entered
     undo: dict[Callable[[], None], None] = field(default_factory=dict)  # a set, in order
     runs: int = 0
     is_shown: bool = False
@@ -40,7 +40,7 @@ work_done = collections.Counter[str]()
 def running_check(title: str) -> Iterator[None]:
     __tracebackhide__ = True
     with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"), contextlib.ExitStack() as settings:
-        check, depth = _Check(title, time.monotonic(), settings, ["torch", "jax"]), len(_running)
+        check, depth = _Check(title, time.monotonic(), settings), len(_running)
         scope.current.shards = {}
         rewind = _backends.state("numpy").randomness().rewind
         try:
@@ -77,9 +77,10 @@ def current_run() -> str:
 
 def _apply_settings(check: _Check) -> None:
     for name in _backends.loaded():
-        if name in check.pending and (settings := _backends.state(name).during_check()) is not None:
-            check.pending.remove(name)
-            check.settings.enter_context(settings)
+        for setting in _backends.state(name).during_check():
+            if not any(setting in each.applied for each in _running):
+                check.applied.add(setting)
+                check.settings.enter_context(setting())
 
 
 def _uninterrupted(steps: list[Callable[[], None]]) -> None:

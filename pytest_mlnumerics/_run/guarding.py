@@ -26,6 +26,7 @@ class Guarding(NamedTuple):
 
     mutates: frozenset[str]  # the arguments that the function is meant to write
     fills: Fills | None = CLEAN  # None makes no fences
+    finds_races: bool = False
 
 
 class MemoryWatch:
@@ -79,10 +80,10 @@ class MemoryWatch:
 
     def _look(self, produced: Mapping[Key, Any], *, is_backward: bool) -> None:
         guard, log = self._guard, self.log
-        log.faults += _stray_accesses(guard, is_backward=is_backward)
+        log.faults += _misuses(guard, is_backward=is_backward)
         log.gaps += [Gap.UNSEEN_ALLOCATION(key=key) for key, array in produced.items() if not guard.saw(array)]
         log.gaps += [Gap.BLIND(why=why) for why in guard.blind]
-        log.saw_draws, log.saw_seed = guard.saw_draws, guard.saw_seed
+        log.saw_draws, log.saw_seed, log.saw_kernel = guard.saw_draws, guard.saw_seed, guard.saw_kernel
 
         before = {leaf.name: leaf for leaf in self._run.program.leaves}
         for name, array in self._arguments.items():
@@ -102,8 +103,8 @@ def guarded_region(log: MemoryLog, program: Program, bound: Bound) -> Iterator[N
         for name, array in bound.arrays().items():
             guard.adopt(array, name)
         yield
-    log.faults += _stray_accesses(guard, is_backward=False)
+    log.faults += _misuses(guard, is_backward=False)
 
 
-def _stray_accesses(guard: Guard, *, is_backward: bool) -> list[MemoryFault]:
-    return [MemoryFault("bounds", is_backward, Broken.STRAY_ACCESS(access=access)) for access in guard.faults()]
+def _misuses(guard: Guard, *, is_backward: bool) -> list[MemoryFault]:
+    return [MemoryFault(clause, is_backward, Broken.MISUSE(text=text)) for clause, text in guard.faults()]

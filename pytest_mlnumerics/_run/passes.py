@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._core.dtypes import DType
 from .._core.keys import Key, Kind
 from .program import Bound, Program
 from .runs import Mode
@@ -44,9 +46,13 @@ class Passes:
         """The arguments, parameters and buffers as a plain call left them."""
         return self._bound.arrays() if self._bound else {}
 
-    def backward(self, cotangents: Sequence[Any]) -> dict[Key, Any]:
+    def backward(self, cotangents: Sequence[Any], stores_outputs_in: DType | None = None) -> dict[Key, Any]:
         """From a cotangent for each output to a gradient for each checked input, or None if no path leads there."""
         __tracebackhide__ = True
         assert self._pullback is not None
         keys = [Key(Kind.GRADIENT, self._program.inputs[index].name) for index in self._program.checked]
-        return dict(zip(keys, self._pullback(cotangents), strict=True))
+        with contextlib.ExitStack() as rounding:
+            if stores_outputs_in is not None:
+                outputs = list(self.outputs.values())
+                rounding.enter_context(self._program.autodiff.with_outputs_rounded(outputs, stores_outputs_in))
+            return dict(zip(keys, self._pullback(cotangents), strict=True))

@@ -41,7 +41,8 @@ def with_noise(run: Run, dtype: DType, seed: int, *, moves_zeros: bool = False) 
 
     vectors = {name: move(leaf) for name, leaf in run.vectors.items()}
     program = replace(run.program, inputs=tuple(map(move, run.program.inputs)))
-    return replace(run, program=program, vectors=vectors)
+    is_widened = is_16_bit and dtype is not TF32 and run.dtype is not None
+    return replace(run, program=program, vectors=vectors, stores_outputs_in=dtype if is_widened else None)
 
 
 def with_tables_rounded_anew(moved: Run, original: Run, seed: int) -> Run:

@@ -22,6 +22,7 @@ from .._core.errors import DeviceFault
 from .._core.exceptions import is_device_fault
 from .._core.keys import Key, Kind
 from .checking import current_run
+from .elements import same_bits
 from .guarding import Guarding, MemoryWatch
 from .leaves import Leaf
 from .passes import Passes
@@ -63,7 +64,9 @@ def execute(
 def session(run: Run, guarding: Guarding | None = None) -> Iterator[Callable[..., Execution]]:
     """Yield a function that starts an `Execution`. Afterwards the caller's objects and generators are as they were."""
     __tracebackhide__ = True
-    guard = _backends.guard(run.program.framework)(guarding.fills) if guarding else Guard(None)
+    guard = Guard(None)
+    if guarding is not None:
+        guard = _backends.guard(run.program.framework)(guarding.fills, finds_races=guarding.finds_races)
 
     def start(run: Run, *, keeps_graph: bool = False) -> Execution:
         __tracebackhide__ = True
@@ -85,7 +88,8 @@ class Execution:
         self._run = run
         self.watch = watch
         program = watch.program if watch else run.program
-        self._passes = Passes(program, run.mode, _inputs(run), _tangents(run), keeps_graph=keeps_graph)
+        self._inputs = _inputs(run)
+        self._passes = Passes(program, run.mode, self._inputs, _tangents(run), keeps_graph=keeps_graph)
         self._outputs = {name: Leaf.of_result(name, array) for name, array in self._passes.outputs.items()}
         self.results = self._read_forward_pass()
 
@@ -111,6 +115,12 @@ class Execution:
             return replace(results, differentiable=names)
         return results
 
+    def overwritten_inputs(self) -> frozenset[str]:
+        """The floating arguments and parameters that no longer hold the program's values."""
+        pairs = zip(self._run.program.inputs, self._inputs, strict=False)
+        mutable = [(leaf, array) for leaf, array in pairs if leaf.backend.has_layouts and leaf.role != "number"]
+        return frozenset(leaf.name for leaf, array in mutable if not same_bits(Leaf.of_result(leaf.name, array), leaf))
+
     def finish(self) -> Results:
         """Make the run's own backward pass, if it has one."""
         __tracebackhide__ = True
@@ -127,7 +137,7 @@ class Execution:
         if watch:
             watch.before_backward(incoming)
         with _naming_device_faults(cotangents):
-            arrays = self._passes.backward(list(incoming.values()))
+            arrays = self._passes.backward(list(incoming.values()), run.stores_outputs_in)
             unconnected = frozenset(key.name for key, array in arrays.items() if array is None)
             if watch:
                 watch.gradients = {key: array for key, array in arrays.items() if array is not None}
@@ -179,7 +189,7 @@ def _as_one_function(run: Run, keys: Collection[Key]) -> tuple[Flat, list[Key]]:
         made |= {Key(Kind.WRITTEN, name): array for name, array in passes.arguments_after().items()}
         if run.mode is Mode.REVERSE:
             cotangents = dict(zip(run.vectors, vectors, strict=True))
-            gradients = passes.backward([cotangents.get(name) for name in passes.outputs])
+            gradients = passes.backward([cotangents.get(name) for name in passes.outputs], run.stores_outputs_in)
             for index, (key, gradient) in zip(program.checked, gradients.items(), strict=True):
                 made[key] = program.autodiff.zeros_like(inputs[index]) if gradient is None else gradient
         produced[:] = [key for key in made if key in wanted]

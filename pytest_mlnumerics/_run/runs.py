@@ -38,6 +38,8 @@ class Run:
         default_factory=dict
     )  # for a result of which only some entries count, their mask
 
+    stores_outputs_in: DType | None = None  # for a widened run, whose backward pass then reads them as a real one does
+
     @property
     def is_differentiated(self) -> bool:
         return self.mode not in (Mode.AS_GIVEN, Mode.CALL)
@@ -54,7 +56,7 @@ class Run:
 
 
 class MemoryFault(NamedTuple):
-    clause: str  # of the contract: "bounds" or "inputs"
+    clause: str  # of the contract: "bounds", "races" or "inputs"
     is_backward: bool
     problem: Message
 
@@ -67,6 +69,7 @@ class MemoryLog:
     gaps: list[Message] = field(default_factory=list)  # why it may have missed something
     saw_draws: bool = False
     saw_seed: bool = False  # a draw from which a kernel may seed a generator of its own
+    saw_kernel: bool = False  # one that ran under Triton's interpreter
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +82,7 @@ class Results(Mapping[Key, Leaf]):
     drew: tuple[Randomness, ...] = ()  # the global generators that a plain call moved
     differentiable: frozenset[str] = frozenset()  # the outputs that have a gradient
     unconnected: frozenset[str] = frozenset()  # the inputs to which no path leads, as far as the framework tells
+    overwritten: frozenset[str] = frozenset()  # the inputs that a differentiated run wrote, if that was asked
     memory: MemoryLog = field(default_factory=MemoryLog)
     # The records that comparisons have made, by run and mode. A check may compare the same results several times.
     recordings: dict[tuple[Run, Mode], Recording] = field(default_factory=dict)

@@ -17,9 +17,23 @@ from .ranges import Range
 from .unique import made_unique
 
 SMALLEST, LARGEST = 1e-3, 10.0  # the magnitudes of typical values
+_LONG = 100  # elements
+_KINDS = 8  # of typical floats
 _WHOLE = 100  # and the largest typical integer
 # The lowest seeds, where shrinking ends, repeat plain values. The shrinker always tries 0 and 1.
 _PLAIN = ((1,), (-1,), (1, 2, 3), (1, -1), (1, -2, 3, -4, 5), (0.5,), (LARGEST,), (-LARGEST,))
+
+
+@functools.cache
+def spread_seed(number: int) -> int:
+    """The seeds whose typical floats are bell-shaped with a spread near 1, or fill the room between two bounds."""
+    seeds = (seed for seed in itertools.count(len(_PLAIN)) if _plan(seed).integers(_KINDS) == 0)
+    return next(itertools.islice(seeds, number, None))
+
+
+def _plan(seed: int) -> Generator:
+    """What kind of array a seed makes must not depend on its size, or a failure would not survive shrinking."""
+    return np.random.default_rng([seed, 1])
 
 
 @dataclass(frozen=True)
@@ -80,8 +94,7 @@ class Elements:
             pattern = [self._nearest(x if inexact else int(x)) for x in _PLAIN[seed]]
             values = np.resize(np.array(pattern, np.float64 if inexact else self.range.rank_type), size)
         else:
-            # What kind of array this is must not depend on its size, or a failure would not survive shrinking.
-            plan = np.random.default_rng([seed, 1])
+            plan = _plan(seed)
             values = self._typical_floats(size, plan, rng) if inexact else self._typical_integers(size, rng)
             if self.edge:
                 values = self._with_edges(values.astype(np.float64) if inexact else values, shape, plan, rng)
@@ -112,7 +125,7 @@ class Elements:
         uniform = functools.partial(rng.random, size, np.float32 if single else np.float64)
         centred = np.asarray(uniform())
         centred -= 0.5
-        kind = plan.integers(8)
+        kind = plan.integers(_KINDS)
         values: Array
         if kind < 3:  # bell-shaped, at a scale from tiny to large
             centred += uniform()
@@ -164,7 +177,21 @@ class Elements:
                 small = (1e-4, math.sqrt(dtype.smallest_normal) * dtype.eps, dtype.smallest_normal)
                 factor = plan.choice(large if feature == 5 else small) / (np.abs(values).mean() or 1)
                 values[:] = np.nan_to_num(values * factor)
+        # A long array has room for the binades beside its features, and so gets them more often.
+        if self.dtype.inexact and plan.random() < (0.7 if values.size >= _LONG else 0.1):
+            binades = self._one_in_each_binade(rng)[: values.size]
+            values[values.size - binades.size :] = binades
         return values
+
+    def _one_in_each_binade(self, rng: Generator) -> Array:
+        """Of either sign, in random order."""
+        dtype = self.range.dtype
+        powers = 2.0 ** np.arange(math.log2(dtype.subnormal), math.frexp(dtype.largest)[1])
+        starts = np.concatenate([powers, -powers])
+        # Each binade, as far as it lies in range.
+        ends = np.clip([starts, np.nan_to_num(starts * (2 - dtype.eps))], self.range.low, self.range.high)
+        near, far = ends[:, (ends[0] != ends[1]) | (ends[0] == starts)]
+        return rng.permutation(near + (far - near) * rng.random(near.size))
 
     def _far_from_zero(self, size: int, plan: Generator, rng: Generator) -> Array:
         """With a mean of hundreds of times their spread, at which a variance in one pass loses its digits."""

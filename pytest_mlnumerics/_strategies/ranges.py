@@ -94,11 +94,18 @@ def _limits(dtype: DType) -> tuple[int, int]:
     return -last, last
 
 
-@functools.cache
-def _table(dtype: DType) -> Array:
-    """Every finite value of a narrow dtype, in order."""
+def every_value(dtype: DType) -> Array:
+    """Of a narrow dtype, those that are finite, in order. If it has two zeros, the negative one comes first."""
     size = dtype.numpy.itemsize
     bits = {"float4": 4, "float6": 6}.get(dtype.name[:6], 8 * size)
     with np.errstate(invalid="ignore"):
-        values = np.arange(1 << bits).astype(f"u{size}").view(dtype.numpy).astype(np.float64)
-    return np.unique(values[np.isfinite(values)] + 0.0)
+        values = np.arange(1 << bits).astype(f"u{size}").view(dtype.numpy)
+        wide = values.astype(np.float64)
+    order = np.lexsort((~np.signbit(wide), wide))
+    return values[order[np.isfinite(wide[order])]]
+
+
+@functools.cache
+def _table(dtype: DType) -> Array:
+    """The same in float64, with one zero."""
+    return np.unique(every_value(dtype).astype(np.float64) + 0.0)

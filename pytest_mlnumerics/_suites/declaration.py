@@ -6,14 +6,12 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import TracebackType
+from dataclasses import dataclass, field
 from typing import Any
 
-import hypothesis
 from hypothesis import strategies as st
 
-from .. import _backends, strategies
+from .. import _backends
 from .._capabilities import machine
 from .._capabilities.machine import device_name
 from .._capabilities.requirements import requirement
@@ -23,13 +21,17 @@ from .._checks.reference.checks import check_autocast, check_reference
 from .._compare.options import make_options
 from .._core.arguments import check_keywords
 from .._core.axes import Axes
-from .._core.dtypes import FLOAT32, as_dtype
+from .._core.dtypes import FLOAT32, DType, as_dtype
 from .._core.errors import NotApplicable, NothingToDifferentiate
-from .autotuning import in_each_configuration
+from .._core.layouts import LAYOUTS
+from .._strategies.operands import requests_for
+from .._strategies.sizes import parse_signature
+from .examples import Examples
+from .reach import Reach
+from .schedule import EFFORTS, Schedule
 from .transforms import check_transforms
+from .trials import Trials
 
-# For each test, its default number of examples. Hypothesis's first few are tiny, and each of the last is compiled.
-EXAMPLES = {"reference": 40, "grads": 15, "contract": 20, "autocast": 10, "transforms": 4}
 _CLOSENESS = tuple(name for name in inspect.signature(make_options).parameters if name != "check_device")
 _FOR_ANOTHER_SIDE = ("reference_in", "layers", "parameters")  # they describe the reference, and not the op
 
@@ -40,7 +42,11 @@ def _keywords(check: Callable[..., Any]) -> list[str]:
     return [*own, *_CLOSENESS, "err_msg"] if "closeness" in parameters else own
 
 
-def _has_rows(batch_axis: Axes, args: Any) -> bool:
+def _has_rows(axes: Any, args: Any) -> bool:
+    """The check of a batch tries a single row by itself."""
+    if axes is None:
+        return True
+    batch_axis = Axes.of("batch_axis", axes)
     batch_axis.require_one_for_each(len(args))
     for position, argument in enumerate(args):
         shape = tuple(getattr(argument, "shape", ()))
@@ -50,15 +56,6 @@ def _has_rows(batch_axis: Axes, args: Any) -> bool:
     return True
 
 
-def _below_this_module(error: BaseException) -> TracebackType | None:
-    """Hypothesis's stand-in for `example` claims a line of this file, and pytest would report that."""
-    found = entry = error.__traceback__
-    while entry is not None:
-        found = entry.tb_next if entry.tb_frame.f_code.co_filename == __file__ else found
-        entry = entry.tb_next
-    return found
-
-
 @dataclass(frozen=True)
 class Declaration:
     f: Any
@@ -66,7 +63,10 @@ class Declaration:
     inputs: Any
     framework: str
     max_examples: int | None
+    dims: Mapping[str, Any]
+    values: Mapping[str, Any]  # the keywords of `operands` that say what the elements may be
     shared: Mapping[str, Any]
+    _reaches: dict[tuple[str, DType], Reach] = field(default_factory=dict)  # the five tests share the measurements
 
     def __post_init__(self) -> None:
         checks = (check_reference, check_grads, check_contract)
@@ -76,50 +76,44 @@ class Declaration:
         """`key` keeps its saved examples apart from those of any other test."""
         __tracebackhide__ = True
         check, given = getattr(self, f"_{test}")(device_name(device), dtype)
-        if isinstance(self.inputs, str):
-            arguments = strategies.operands(self.inputs, dtype, framework=self.framework, device=device, layout="any")
-        elif not isinstance(arguments := self.inputs(dtype, device), st.SearchStrategy):
-            raise TypeError(f"inputs must return a strategy for tuples of arguments, not {arguments!r}")
-        if "batch_axis" in given:  # the check tries a single row by itself
-            arguments = arguments.filter(functools.partial(_has_rows, Axes.of("batch_axis", given["batch_axis"])))
         given = {"f": self._built(self.f, dtype, device), **given}
         unsupported: dict[str, str] = {}
         checked = 0
 
-        def example(**call: Any) -> None:
+        def once(**call: Any) -> None:
             __tracebackhide__ = True
             nonlocal checked
-
-            def once() -> None:
-                __tracebackhide__ = True
+            try:
                 found = check(**call)
                 unsupported.update(found.skipped if check is check_transforms else {})
-
-            try:
-                in_each_configuration(once)
                 checked += 1
             except NothingToDifferentiate as error:
                 if check is not check_grads or checked:
                     raise
                 unsupported["a gradient"] = str(error)
 
-        # Hypothesis prints a failure as a call of this function, which is then the call that reproduces it.
-        example.__name__ = example.__qualname__ = check.__name__
-        vars(example)["_hypothesis_internal_add_digest"] = key.encode()
-        drawn = hypothesis.given(args=arguments, **{name: st.just(value) for name, value in given.items()})
-        configured = hypothesis.settings(
-            max_examples=self.max_examples or EXAMPLES[test],
-            deadline=None,
-            report_multiple_bugs=False,
-            phases=set(hypothesis.settings().phases) - {hypothesis.Phase.explain},
-            suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.data_too_large],
-        )
-        try:
-            configured(drawn(example))()
-        except AssertionError as error:
-            raise error.with_traceback(_below_this_module(error)) from error.__cause__
+        schedule = Schedule(Trials(check.__name__, given, key), once, EFFORTS[test], self.max_examples)
+        accepts = functools.partial(_has_rows, given.get("batch_axis"))
+        if isinstance(self.inputs, str):
+            examples = self._examples(dtype, device)
+            if (case := (device_name(device), as_dtype(dtype))) not in self._reaches:
+                self._reaches[case] = Reach(given["f"], given.get("kwargs"), examples)
+            schedule.run_signature(examples, self._reaches[case], accepts)
+        elif isinstance(arguments := self.inputs(dtype, device), st.SearchStrategy):
+            schedule.run_strategy(arguments.filter(accepts))
+        else:
+            raise TypeError(f"inputs must return a strategy for tuples of arguments, not {arguments!r}")
         if unsupported:
             raise NotApplicable("; ".join(f"without {what}: {why}" for what, why in unsupported.items()))
+
+    def _examples(self, dtype: Any, device: Any) -> Examples:
+        signature = parse_signature(self.inputs)
+        layout: Any = "any"
+        if self.shared.get("mutates") is not None and _backends.arrays(self.framework).has_layouts:
+            # An array that repeats its elements cannot be written.
+            layout = st.sampled_from([name for name in LAYOUTS if name != "expanded"])
+        keywords = {"dtype": dtype, "framework": self.framework, "device": device, "layout": layout, **self.values}
+        return Examples(signature, requests_for(len(signature), keywords), self.dims)
 
     def _for(self, check: Callable[..., Any], *, without: tuple[str, ...] = ()) -> dict[str, Any]:
         return {name: value for name, value in self.shared.items() if name in _keywords(check) and name not in without}

@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .. import _backends
 from .._backends import owner
 from .._checks.reference.checks import check_reference
 from .._core.errors import NotApplicable
@@ -18,6 +19,8 @@ from .._judge.policy import make_policy
 from .._report.conclusion import conclude
 from .._report.text import word
 from .._report.words.skips import Part, Why
+from .._run.checking import running_check
+from .._run.plan import make_plan
 from .._run.prepare import Request
 
 _SECOND = 0.75  # times the first example, which keeps signs, order, probabilities and positive definiteness
@@ -66,10 +69,24 @@ def _under_torch_compile(request: Request, options: Mapping[str, Any]) -> Unsupp
     torch, f = importlib.import_module("torch"), request.function
     if _is_registered(torch, f):
         torch.library.opcheck(f, request.args, request.kwargs)
+    elif _runs_an_interpreted_kernel(request):  # dynamo would trace the interpreter itself
+        return Unsupported(
+            NotImplementedError("torch.compile cannot take a kernel that runs under Triton's interpreter")
+        )
     # It falls back to eager by itself, so an exception from anything but the compiler is a fault.
     if not (declined := _lacks_compiler(torch)):
         _compare("torch.compile", _compiled(torch, f), f, request.args, options)
     return declined
+
+
+def _runs_an_interpreted_kernel(request: Request) -> bool:
+    state = _backends.state("torch")
+    if not state.may_interpret():
+        return False
+    before = state.interpreted_operations()
+    with running_check("check_transforms"):
+        make_plan(request)
+    return state.interpreted_operations() > before
 
 
 def _under_jit(request: Request, options: Mapping[str, Any]) -> Unsupported | None:

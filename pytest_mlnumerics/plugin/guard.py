@@ -35,5 +35,5 @@ def guarding(*, is_marked: bool) -> Iterator[None]:
                 why = guard.blind[0] if guard else "it could not be set up"
                 scope.current.left_out["the memory guard"] = f"{why}; import torch 2.13 or later before the test"
             # Also if the test has failed: a stray access is the likelier cause.
-            if guard is not None and (faults := guard.faults()):
+            if guard is not None and (faults := [fault.text for fault in guard.faults()]):
                 pytest.fail("\n".join(["the memory guard found a stray access:", *faults[:_REPORTED]]), pytrace=False)

@@ -12,6 +12,7 @@ import pytest
 from .._core.arguments import check_name
 from . import outcomes
 from .goldens import Goldens
+from .lost_suites import DECLARED, lost_suites
 from .markers import our_marks
 from .running import RUNNING, SHARED, Running, Shared
 from .settings import as_usage_error, names, words
@@ -77,6 +78,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from . import ranks
 
         ranks.parametrize(metafunc, marks)
+
+
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> list[pytest.Class] | None:
+    return list(lost_suites(collector, obj)) if name == DECLARED and isinstance(collector, pytest.Module) else None
 
 
 def _may_lose_marks() -> bool:

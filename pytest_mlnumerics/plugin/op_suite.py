@@ -16,8 +16,11 @@ from .._core import scope
 from .._core.arguments import check_name, checked_int
 from .._core.dtypes import FLOATS, as_dtype
 from .._core.errors import NotApplicable
+from .._strategies.operands import check_signature
 from .._strategies.sizes import parse_signature
-from .._suites.declaration import EXAMPLES, Declaration
+from .._suites.declaration import Declaration
+from .._suites.schedule import EFFORTS
+from .lost_suites import DECLARED
 from .markers import IMPORTED
 from .running import skipped
 
@@ -30,6 +33,10 @@ def op_suite(
     framework: str = "torch",
     dtypes: Any = None,
     devices: Any = None,
+    dims: Mapping[str, Any] | None = None,
+    values: Any = None,
+    min_value: Any = None,
+    max_value: Any = None,
     batch_axis: int | Sequence[int | None] | None = None,
     max_examples: int | None = None,
     skip: Mapping[str, str] | None = None,
@@ -47,6 +54,10 @@ def op_suite(
         framework: "torch", "jax" or "numpy".
         dtypes: The dtypes to test. By default the four usual floats.
         devices: The devices to test. By default the CPU and each kind of accelerator found.
+        dims: Sizes by name, as for `operands`. Each other named side also gets long examples, up to 4,097.
+        values: The kind of values, as for `operands`. A tuple has one entry for each operand.
+        min_value: The lower bound of the values, likewise.
+        max_value: The upper bound, likewise.
         batch_axis: As for `check_contract`.
         max_examples: How many inputs each test draws. By default from 4 to 40.
         skip: Reasons, by a part of a test's id such as "test_grads" or "bfloat16".
@@ -54,19 +65,23 @@ def op_suite(
         **shared: Each goes to the checks that take it, as `kwargs`, `grads` and `precision` do.
 
     Returns:
-        A class for pytest to collect. Give it a name that begins with `Test`.
+        A class for pytest to collect. It is collected under any name.
     """
     __tracebackhide__ = True
     if not callable(f) or not (reference is None or callable(reference)):
         raise TypeError("f and reference must be functions or modules")
+    elements = {"values": values, "min_value": min_value, "max_value": max_value}
+    elements = {name: value for name, value in elements.items() if value is not None}
     if not callable(inputs):
-        parse_signature(inputs)
+        check_signature(parse_signature(inputs), dims, elements)
+    elif elements or dims is not None:
+        raise TypeError("dims, values, min_value and max_value are for a signature; pass them to your strategy")
     check_name("framework", framework, FRAMEWORKS)
     shared |= {} if batch_axis is None else {"batch_axis": batch_axis}
     most = None if max_examples is None else checked_int("max_examples", max_examples, 1)
-    declared = Declaration(f, reference, inputs, framework, most, shared)
+    declared = Declaration(f, reference, inputs, framework, most, dims or {}, elements, shared)
     on, of = _names("devices", devices, device_name), _names("dtypes", dtypes, lambda dtype: as_dtype(dtype).name)
-    ids = [f"test_{test}[{d}-{t}]" for test, d, t in itertools.product(EXAMPLES, on or KINDS, of or FLOATS)]
+    ids = [f"test_{test}[{d}-{t}]" for test, d, t in itertools.product(EFFORTS, on or KINDS, of or FLOATS)]
     skips, xfails = _reasons("skip", skip, ids), _reasons("xfail", xfail, ids)
     caller = scope.caller()
 
@@ -87,8 +102,11 @@ def op_suite(
 
     ours = {"framework": framework, IMPORTED: True}
     marks = [pytest.mark.devices.with_args(*on, **ours), pytest.mark.dtypes.with_args(*of, **ours)]
-    tests = {f"test_{test}": make_test(test) for test in EXAMPLES}
-    return type("OpSuite", (), {"__module__": caller.f_globals.get("__name__", ""), "pytestmark": marks, **tests})
+    tests = {f"test_{test}": make_test(test) for test in EFFORTS}
+    suite = type("OpSuite", (), {"__module__": caller.f_globals.get("__name__", ""), "pytestmark": marks, **tests})
+    if caller.f_code.co_name in ("<module>", "<listcomp>", "<dictcomp>"):
+        caller.f_globals.setdefault(DECLARED, []).append((caller.f_lineno, suite))
+    return suite
 
 
 def _declared_at(caller: types.FrameType, name: str, run: Callable[..., None]) -> Callable[..., None]:

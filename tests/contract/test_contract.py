@@ -35,7 +35,7 @@ def test_each_fault_is_caught_under_its_clause(kernels, language, wrap, where):
     kernel, wrap, calls = getattr(kernels, f"in_{language}"), getattr(kernels, wrap), []
     right = wrap(kernel)
     result = check_contract(lambda *args: calls.append(0) or right(*args), arguments(), **ALL)
-    assert len(result.checked) == 7 and not result.skipped and len(calls) <= 30
+    assert len(result.checked) == (8 if language == "triton" else 7) and not result.skipped and len(calls) <= 30
     # The interpreter is slow, so each pass gets every other fault. The benchmark has them all.
     for fault, clause in list(getattr(kernels, f"IN_{language.upper()}").items())[where == "forward" :: 2]:
         with pytest.raises(AssertionError, match=f"{clause} is broken in the {where} pass"):
@@ -271,3 +271,19 @@ def test_gelu_has_another_kernel_for_another_layout_and_its_tail_cancels():
 @pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Casting complex values")
 def test_an_output_in_complex32_keeps_the_contract():
     assert "inputs" in check_contract(lambda x: x.chalf(), torch.linspace(-1, 1, 6)).checked
+
+
+@pytest.mark.parametrize(
+    "switches", [lambda n: n < 16, lambda n: n <= 64, lambda n: n == 32, lambda n: 8 < n < 16, lambda n: n > 128]
+)
+def test_rows_whose_bits_follow_their_number(switches):
+    def row_sum(x, switches):
+        columns = x.unbind(1)
+        return sum(columns[::-1] if switches(len(x)) else columns)
+
+    options = {"batch_axis": 0, "grads": False, "skip": ["layouts", "repeat"]}
+    x = torch.randn(200, 16)
+    check_contract(row_sum, (x, switches), **options | {"batch_axis": (0, None)})
+    check_contract(lambda x: row_sum(x, lambda n: True), x, deterministic=True, **options)
+    with pytest.raises(AssertionError, match=r"batch is broken .* with \d+ of 200 rows"):
+        check_contract(lambda x: row_sum(x, switches), x, deterministic=True, **options)

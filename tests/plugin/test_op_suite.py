@@ -143,6 +143,10 @@ def test_each_autotuned_configuration_is_tested(suite, monkeypatch):
     [
         ("inputs='n', refrence=silu", "refrence"),
         ("inputs='n,,'", "malformed"),
+        ("inputs='n', dims={'m': 3}", "not in the signature"),
+        ("inputs='n', values='edgy'", "edgy"),
+        ("inputs='n', min_value=(0, 1)", "one for each"),
+        ("inputs=print, min_value=0", "are for a signature"),
         ("inputs='n', dtypes=['float33']", "float33"),
         ("inputs='n', xfail={'test_grad[': 'why'}", "matches no test"),
         ("inputs='n', dtypes='bf16', skip={'float16': 'why'}", "matches no test"),
@@ -151,3 +155,79 @@ def test_each_autotuned_configuration_is_tested(suite, monkeypatch):
 def test_a_mistake_is_an_error_at_collection(suite, mistake, message):
     result = suite(f"TestIt = op_suite(silu, {mistake})")
     assert result.ret == pytest.ExitCode.INTERRUPTED and message in result.stdout.str()
+
+
+SOFTMAX = """
+    def softmax(x, rescales=True, start=-torch.inf, subtracts=True):
+        top, total = torch.full_like(x[:, :1], start if subtracts else 0), 0
+        for block in x.split(2048, -1):
+            new = torch.maximum(top, block.amax(-1, keepdim=True)) if subtracts else top
+            total = total * ((top - new).exp() if rescales else 1) + (block - new).exp().sum(-1, keepdim=True)
+            top = new
+        return (x - top).exp() / total
+
+    def declared(kwargs, reference=lambda x, **_: x.softmax(-1), dtypes="float32", **more):
+        options = dict(inputs="rows d", dtypes=dtypes, devices="cpu", max_examples=1, grads=False)
+        return op_suite(softmax, reference=reference, kwargs=kwargs, **options, **more)
+"""
+
+
+def test_long_sides_and_large_values(suite):
+    source = """
+    TestRight = declared({})
+    TestWrongPastABlock = declared({"rescales": False})
+    TestWrongWithoutAMaximum = declared({"subtracts": False})
+    TestWrongInFloat64 = declared({"subtracts": False}, dtypes="float64")
+    TestWrongForNegativeRows = declared({"start": 0})
+    TestRightWithinItsSizes = declared({"rescales": False}, dims={"d": (1, 2048)})
+    TestRightWithinItsBounds = declared({"subtracts": False}, min_value=-20, max_value=20)
+    TestRightBesideANaiveReference = declared({}, lambda x: x.exp() / x.exp().sum(-1, True), dtypes="float64")
+    """
+    result = suite(SOFTMAX + source, "-k", "test_reference")
+    verdicts = [line.split()[:2] for line in result.outlines if line.startswith("test_it.py::")]
+    assert [verdict for _, verdict in verdicts] == ["PASSED" if "Right" in name else "FAILED" for name, _ in verdicts]
+    assert len(verdicts) == 8
+    result.stdout.fnmatch_lines(["E *with d = 4097; *dims=*"])
+
+
+def test_each_side_is_long_in_turn_in_each_test_that_judges_values(suite):
+    source = """
+        seen = set()
+
+        def product(a, b):
+            seen.add((*a.shape, b.shape[1]))
+            return a @ b
+
+        TestIt = op_suite(product, inputs="m k, k n", dims={"n": 2}, dtypes="float32", devices="cpu", max_examples=1)
+
+        def test_seen():
+            assert {(4097, 3, 2), (3, 4097, 2)} <= seen and max(m * k for m, k, _ in seen) == 3 * 4097
+    """
+    for test in "test_grads", "test_contract":
+        suite(source, "-k", f"{test} or test_seen").assert_outcomes(passed=2)
+
+
+def test_an_op_that_works_in_place(suite):
+    source = """
+        options = dict(inputs="rows d", dims={"d": 2}, mutates=[0], dtypes="float32", devices="cpu", max_examples=8)
+        TestRight = op_suite(torch.tanh_, reference=lambda x: x.copy_(x.tanh()), **options)
+        TestWrong = op_suite(torch.tanh, reference=torch.tanh_, **options)
+    """
+    suite(source, "-k", "Right and not transforms or Wrong and reference").assert_outcomes(passed=4, failed=1)
+
+
+def test_a_suite_is_collected_once_under_any_name_or_none(suite):
+    source = """
+        def declared():
+            return dict(reference=np.sin, inputs="2", framework="numpy", dtypes="float32", max_examples=1)
+
+        test_lower_case = op_suite(np.sin, **declared())
+        op_suite(np.sin, **declared())
+        for _ in range(2):
+            TestInALoop = op_suite(np.sin, **declared())
+        Base = op_suite(np.sin, **declared())
+        class TestDerived(Base): ...
+    """
+    result = suite(source, "-k", "reference")
+    result.assert_outcomes(passed=5)
+    result.stdout.fnmatch_lines(["*::test_lower_case::*", "*::op_suite_at_line_10::*"])

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, find, given, settings
@@ -9,7 +10,18 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from pytest_mlnumerics._backends import trees as walker
-from pytest_mlnumerics.strategies import dtypes, indices, masks, ndarrays, offsets, operands, shapes, tensors, trees
+from pytest_mlnumerics.strategies import (
+    all_values,
+    dtypes,
+    indices,
+    masks,
+    ndarrays,
+    offsets,
+    operands,
+    shapes,
+    tensors,
+    trees,
+)
 
 
 def drawn(strategy):
@@ -123,3 +135,28 @@ def test_failures_within_wide_bounds_still_shrink():
     strategy = operands("b 256 64", framework="numpy", min_value=0, max_value=255)
     (x,) = find(strategy, lambda args: len(args[0]) > 1 and args[0].max() > 200, settings=settings(database=None))
     assert len(x) == 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2"])
+def test_edge_values_reach_every_binade_within_100_examples(dtype):
+    def binades(values):
+        values = values.astype(np.float64).reshape(-1)
+        return set(zip(np.sign(values[values != 0]), np.frexp(values[values != 0])[1], strict=True))
+
+    seen = set().union(*map(binades, drawn(ndarrays(dtype=dtype, values="edge"))[:100]))
+    info = ml_dtypes.finfo(dtype)
+    assert len(seen) == 2 * (info.maxexp - info.minexp + info.nmant)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float16", 63_488), ("bfloat16", 65_280), ("float8_e4m3fn", 254)])
+def test_all_values(dtype, count, make):
+    found = all_values(dtype, framework=make.framework)
+    values = np.asarray(found.float() if make.framework == "torch" else found).astype(np.float64)
+    assert str(found.dtype).endswith(dtype) and values.shape == (count,) and np.isfinite(values).all()
+    assert np.count_nonzero(np.diff(values) > 0) == count - 2  # the two zeros are equal
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "complex32"])
+def test_all_values_refuses_other_dtypes(dtype):
+    with pytest.raises(ValueError, match="up to 16 bits"):
+        all_values(dtype)

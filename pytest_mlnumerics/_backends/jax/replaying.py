@@ -14,7 +14,7 @@ from jax.extend import core
 
 from ..._core.dtypes import FLOAT16, FLOAT32, DType, as_dtype
 from ..._core.exceptions import call_user
-from ..operators import UNREPLAYABLE, Family, family_of
+from ..operators import SATURATING, UNREPLAYABLE, Family, family_of
 from ..records import Fingerprint
 from ..rounding import Role, Site
 from .jaxprs import bind, called_jaxpr, is_floating, place_of
@@ -106,6 +106,8 @@ class Replay:
             noisy = rounder.with_noise_in_operands(family, [arrays[index] for index in operands], sites, site)
             arrays = list((dict(enumerate(arrays)) | dict(zip(operands, noisy, strict=True))).values())
         results = arrays if cast else bind(equation, arrays, params)
+        if equation.primitive.name in SATURATING:
+            results = [rounder.unsaturated(y) for y in results]
         return [rounder.result(family, y, site) if _is_wide_float(y) else y for y in results]
 
     def _arrays(self, closed: Any, arrays: Sequence[Any], varies: bool, calls: tuple[Any, ...]) -> list[Any]:

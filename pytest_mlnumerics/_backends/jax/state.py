@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -37,8 +37,12 @@ class JaxState(State):
         traced = attempt(call_user, jax.make_jaxpr(function), arrays)
         return not isinstance(traced, Unsupported) and "random_bits" in str(traced)
 
-    def during_check(self) -> AbstractContextManager[Any]:
-        return jax.transfer_guard("allow")  # a check builds its arrays from the host, and reads results there
+    def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:
+        return [_allowing_transfers]
+
+
+def _allowing_transfers() -> AbstractContextManager[Any]:
+    return jax.transfer_guard("allow")  # a check builds its arrays from the host, and reads results there
 
 
 STATE = JaxState()

@@ -6,13 +6,14 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from ..._core.dtypes import DType
 from ..._core.exceptions import call_user
 from ..protocols import Autodiff, Flat, Pullback
 
@@ -107,6 +108,18 @@ class TorchAutodiff(Autodiff):
     def writable(self, array: torch.Tensor) -> torch.Tensor:
         handover: Any = _Handover
         return handover.apply(array) if array.requires_grad else array
+
+    @contextlib.contextmanager
+    def with_outputs_rounded(self, outputs: Sequence[Any], dtype: DType) -> Iterator[None]:
+        plain = (y for y in outputs if type(y) is torch.Tensor and y.layout == torch.strided and y.requires_grad)
+        saved = [(y.data, y.detach().clone()) for y in plain if y.is_floating_point() and not _overlaps(y)]
+        try:
+            for output, values in saved:
+                output.copy_(values.to(getattr(torch, dtype.name)))
+            yield
+        finally:  # an output may be a view of the caller's own tensor
+            for output, values in saved:
+                output.copy_(values)
 
     def asks_for_gradient(self, array: torch.Tensor) -> bool:
         return array.requires_grad

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ..._core.exceptions import call_user
 from ..._core.frames import users_line
 from ..._core.private import convenience
-from ..watching import Fills, Guard
+from ..watching import Fills, Guard, Misuse
 from . import draws
-from .interpreter import InterpreterCheck
+from .interpreter.accesses import AccessWatch
 
 _EMPTY = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
 _FILLED = frozenset(
@@ -54,9 +54,9 @@ class _Fenced:
 class TorchGuard(Guard):
     sees_memory = True
 
-    def __init__(self, fills: Fills | None, *, of_a_test: bool = False) -> None:
+    def __init__(self, fills: Fills | None, *, of_a_test: bool = False, finds_races: bool = False) -> None:
         self._of_a_test = of_a_test
-        self._fills, self._interpreter = fills, InterpreterCheck()
+        self._fills, self._interpreter = fills, AccessWatch(finds_races=finds_races)
         self._live: dict[int, _Fenced] = {}  # by the address of the tensor's first byte
         self._dead: list[int] = []
         self._faults: list[str] = []
@@ -78,16 +78,13 @@ class TorchGuard(Guard):
                 # Code that takes a repeated element for a whole row must land in the fence too.
                 self._fence(array, name, array.numel() * array.itemsize)
 
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Misuse]:
         with _disable_current_modes():
             self._bury()
-            found = [
-                *self._interpreter.faults(),
-                *self._faults,
-                *filter(None, map(_Fenced.damage, self._live.values())),
-            ]
+            damage = [*self._faults, *filter(None, map(_Fenced.damage, self._live.values()))]
         self._faults.clear()
-        return found
+        self.saw_kernel = self._interpreter.has_seen_a_kernel
+        return [*self._interpreter.faults(), *(Misuse("bounds", text) for text in damage)]
 
     def saw(self, array: Any) -> bool:
         return array.untyped_storage() in self._seen if _has_memory(array) else not getattr(array, "is_mps", False)

@@ -13,7 +13,7 @@ import torch
 
 from ..._core.dtypes import Array, as_dtype
 from ..._core.exceptions import call_user, first_supported
-from ..operators import Family
+from ..operators import SATURATING, Family
 from ..records import Fingerprint, Gap, Record, fingerprint
 from ..rounding import Role, Rounding, Site
 from . import fused
@@ -222,7 +222,9 @@ class _WideReplay(_Replay):
         # correction that the reference happens to get from that sum's residue.
         if step in self._record.zero_sums and rounder.tosses_heads():
             return returned.zero_()
-        return returned if step.written else fused.with_hidden_error(step.name, args, returned, rounder, site)
+        if not step.written:
+            returned = fused.with_hidden_error(step.name, args, returned, rounder, site)
+        return returned.copy_(rounder.unsaturated(returned)) if step.name in SATURATING else returned
 
     def _in_widest(self, step: Call, args: Any, kwargs: Any) -> Any:
         """An operator without a float64 kernel runs in float32, or else as it did."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from ..protocols import Module, Randomness, State
 from .compiling import staying_compiled
+from .interpreter.patching import is_in_use, work_done
 from .modules import TorchModule
 from .sparse import SparseTensor
 
@@ -50,8 +52,21 @@ class TorchState(State):
 
         return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
 
-    def during_check(self) -> AbstractContextManager[Any] | None:
-        return staying_compiled() if "torch._dynamo" in sys.modules else None
+    def may_interpret(self) -> bool:
+        return is_in_use()
+
+    def interpreted_operations(self) -> int:
+        return work_done["operations"]
+
+    def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:
+        settings: list[Callable[[], AbstractContextManager[Any]]] = []
+        if "torch._dynamo" in sys.modules:
+            settings.append(staying_compiled)
+        if is_in_use():
+            from .interpreter.repairs import repaired  # it needs ml_dtypes, which is slow to import
+
+            settings.append(repaired)
+        return settings
 
 
 STATE = TorchState()

@@ -49,6 +49,9 @@ def check_batch(contract: Contract, arguments: _RowAxes) -> None:
     first, axis = next(iter(arguments.items()))
     rows = np.arange(tensors_of(contract.run)[first].shape[axis])
     subsets = [rows[:-1], rows[-1:]] if rows.size > 2 else [rows[-1:]]
+    if contract.deterministic:  # kernels change their tiles, and so the order of a sum, at powers of two
+        counts = {2**power + step for power in range(rows.size.bit_length()) for step in (-1, 0, 1)}
+        subsets += [rows[-count:] for count in sorted(counts) if 1 < count < rows.size - 1]
 
     fewer = attempt(contract.execute, _only_rows(contract.run.without_derivative(), arguments, subsets[0]))
     if isinstance(fewer, Unsupported):

@@ -37,7 +37,7 @@ from .repeat import (
     check_second_call,
 )
 
-CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets")
+CLAUSES = ("bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets", "races")
 GUARDED_CLAUSES = ("bounds", "initialised")
 
 
@@ -76,7 +76,7 @@ def check_contract(
         check_contract(fused_rms_norm, (x, weight), batch_axis=(0, None))
 
     It stays within its tensors, reads no unwritten memory, leaves its inputs alone, keeps no state between calls, and
-    respects strides.
+    respects strides. Under Triton's interpreter, its programs must not race either.
 
     Args:
         f: The function or module under test.
@@ -84,7 +84,8 @@ def check_contract(
         deterministic: Whether repeats and rows must agree bit for bit.
         batch_axis: The axis along which rows must be independent: an int, or an int or None for each argument.
         large_offsets: Whether to try rows that lie over 2^31 elements apart.
-        skip: Clauses to leave out, among "bounds", "initialised", "inputs", "repeat", "layouts", "batch" and "offsets".
+        skip: Clauses to leave out, among "bounds", "initialised", "inputs", "repeat", "layouts", "batch", "offsets"
+            and "races".
         kwargs: Its keyword arguments, which are treated like `args`.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         mutates: The arguments that `f` is meant to write, selected as for `wrt`.
@@ -122,7 +123,7 @@ def check_contract(
         if policy.grads is not False:
             report.skips += plan.skips
         written = frozenset(() if mutates is None else selected("mutates", mutates, [x.name for x in program.leaves]))
-        plain = _plain_run(program, plan.first, written, policy, report)
+        plain = _plain_run(program, plan.first, Guarding(written, finds_races="races" not in left_out), policy, report)
         batched = {} if batch_axis is None else batched_arguments(plain.run, Axes.of("batch_axis", batch_axis))
 
         draws = is_random(program, plan.first) or plain.memory.saw_draws
@@ -150,7 +151,8 @@ def check_contract(
         if plain.run.cotangents and not program.autodiff.is_enabled():
             _check_without_gradients(contract, tried)
 
-        report.checked += [clause for clause in CLAUSES if not report.has_skipped(Part.CLAUSE(clause=clause))]
+        clauses = [clause for clause in CLAUSES if clause != "races" or plain.memory.saw_kernel]
+        report.checked += [clause for clause in clauses if not report.has_skipped(Part.CLAUSE(clause=clause))]
         return ContractResult(**vars(conclude(policy, report)))
 
 
@@ -163,15 +165,15 @@ def _unasked_clauses(left_out: frozenset[str], batch_axis: Any, large_offsets: b
     return unasked | dict.fromkeys(left_out, Why.IN_SKIP())
 
 
-def _plain_run(program: Program, first: Results, written: frozenset[str], policy: Policy, report: Report) -> Results:
+def _plain_run(program: Program, first: Results, guarding: Guarding, policy: Policy, report: Report) -> Results:
     """With a backward pass, if the function has one."""
     __tracebackhide__ = True
-    if not first.outputs and not written:
+    if not first.outputs and not guarding.mutates:
         raise ValueError("check_contract: f returns no array; return its results, or name what it writes in mutates=")
     run = Run(program).with_cotangents(cotangents_of(first.floating_outputs, policy.seed))
-    results = gradients_if_wanted(run, policy, report, Guarding(written), Part.BACKWARD_PASS())
+    results = gradients_if_wanted(run, policy, report, guarding, Part.BACKWARD_PASS())
     if results is None:
-        return execute(Run(program.checking(set())), guarding=Guarding(written))
+        return execute(Run(program.checking(set())), guarding=guarding)
     return results
 
 

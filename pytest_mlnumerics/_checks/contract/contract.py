@@ -37,7 +37,7 @@ class Contract:
 
     def execute(self, run: Run, fills: Fills | None = CLEAN) -> Results:
         __tracebackhide__ = True
-        return execute(run, guarding=Guarding(self.mutates, fills))
+        return execute(run, guarding=Guarding(self.mutates, fills, finds_races="races" not in self.left_out))
 
     def on(self, run: Run) -> Contract:
         """The same contract for other values."""
@@ -52,7 +52,8 @@ class Contract:
         """The first misuse of memory. If that happens only `when` a `clause` is tried, that clause is to blame."""
         for fault in faults:
             if fault.clause not in self.left_out:
-                return broken(clause or fault.clause, _under(when, fault.problem), is_backward=fault.is_backward)
+                blamed = clause if clause and fault.clause != "races" else fault.clause
+                return broken(blamed, _under(when, fault.problem), is_backward=fault.is_backward)
         return None
 
     def disagreement(self, clause: str, when: Message, actual: Results) -> Finding | None:

@@ -29,7 +29,7 @@ from ..._run.leaves import Leaf
 from ..._run.plan import Plan
 from ..._run.prepare import CallStyle, Request, prepare
 from ..._run.program import Program
-from ..._run.runner import execute
+from ..._run.runner import execute, session
 from ..._run.runs import Mode, Results, Run
 from ..common.backward import name_of, raises_for
 from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
@@ -90,6 +90,8 @@ def compare_runs(plan: Plan, theirs: ReferenceRuns, pairing: Pairing, policy: Po
         return Compared(report, pair.actual.run, reference)
 
     scale, differentiated = _differentiate(plan.program, theirs.results.run, policy)
+    for name in sorted(differentiated.overwritten - plan.first.written.keys()):
+        report.skip(Part.WRITE(name=name), Why.WRITES_WHEN_DIFFERENTIATED())
     if not differentiated.differentiable:
         report.notes.append(Reference.DETACHED())
     ours = {**pair.actual, **_scaled_derivatives(differentiated, 1 / scale)}
@@ -178,8 +180,10 @@ def _differentiate(f: Program, reference: Run, policy: Policy) -> tuple[float, R
     scales = LOSS_SCALES if policy.autocast is FLOAT16 else [1.0]
     for scale in scales:
         vectors = {name: scaled(leaf, scale) for name, leaf in reference.vectors.items()}
-        with blaming_f(differentiated=f):
-            results = execute(Run(f, mode=reference.mode, vectors=vectors))
+        run = Run(f, mode=reference.mode, vectors=vectors)
+        with blaming_f(differentiated=f), session(run) as start:
+            execution = start(run)
+            results = replace(execution.finish(), overwritten=execution.overwritten_inputs())
         if scale == scales[-1] or not any(non_finite_positions(leaf).size for leaf in results.derivatives.values()):
             break
 

@@ -6,7 +6,7 @@ from ..._core.messages import Wording
 class Broken(Wording):
     CLAUSE = "{clause} is broken in the {which_pass} pass: {problem}"
     UNDECIDED = "{problem}, and {doubt}"
-    STRAY_ACCESS = "{access}"
+    MISUSE = "{text}"
     OVERWRITTEN = "a second call overwrites the first one's results: {difference}"
     RAISES = "it raises {error:error}"
     ROW_SHAPE = "{key} has shape {shape}, not {expected}"

@@ -62,6 +62,7 @@ class Why(Wording):
     NEEDS_UPCAST = "it does not support them ({error:error}); upcast inside the reference"
     QUANTISED = "quantised weights have no gradient ({names:first 3}); pass grads=False if none matters"
     ONE_SIDE_WRITES = "only {who} makes it; name the argument in mutates= to compare it"
+    WRITES_WHEN_DIFFERENTIATED = "f makes it only when it is differentiated, and the caller's values are then lost"
 
     FLOATS_ARE_SETTINGS = "the function cannot take them as arrays ({error:error})"
     NO_RULE = "{error:error}; name the others in modes="
