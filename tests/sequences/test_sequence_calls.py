@@ -179,7 +179,7 @@ def test_a_vacuous_check_does_not_pass(call, why):
         (lambda: check_causal(running_sum, X, out_axis=5), "no output has 6 positions on axis 5"),
         (lambda: check_causal(lambda x: x.sum(1), X), "no output has positions"),
         (lambda: check_incremental(add_chunk, running_sum, X, chunks=[2, 2]), "add up to 4"),
-        (lambda: check_incremental(lambda s, x: (s, x[:, -1]), running_sum, X), r"output is of shape \(2, 3\)"),
+        (lambda: check_incremental(lambda s, x: (s, x[0]), running_sum, X), r"output is of shape \(1, 3\)"),
         (lambda: check_padding(running_sum, X, side="middle"), "unknown side"),
         (lambda: check_packing(running_sum, X, axis=0), "axis 0 is for the rows"),
     ],

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +18,7 @@ from ..._run.program import Bound
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
 from .batch import Arrays, Batch
+from .layouts import Layout
 
 STATE = "the state"  # the key among the keyword arguments under which a step's first state is kept
 Extra = Callable[[int], Sequence[Array]]  # from the length of a lone row to the arguments that go with it
@@ -22,6 +26,13 @@ Extra = Callable[[int], Sequence[Array]]  # from the length of a lone row to the
 
 class WrongShape(ValueError):
     """An output lacks the rows or the positions of the call that gave it."""
+
+
+class Drafts(enum.Enum):
+    """How a step is fed the positions that are then rewound."""
+
+    APART = enum.auto()
+    IN_THE_CHUNK = enum.auto()  # after the real ones, as when speculative decoding accepts only a part
 
 
 def no_extra(length: int) -> list[Array]:
@@ -39,7 +50,14 @@ def one_segment(length: int) -> list[Array]:
 def first_row(length: int, extra: Extra, batch: Batch, bound: Bound) -> Arrays:
     """The outputs as the function returns them, which show what axes they have. Without `extra`, for all rows."""
     rows = None if extra is no_extra else 0
-    return batch.call(_stateless(bound), lambda x, axis: _part(x, axis, np.arange(length), rows), *extra(length))
+    positions = np.arange(length)
+    return batch.call(_stateless(bound), lambda x, axis: _part(x, axis, positions, rows), *extra(length), row=rows)
+
+
+def as_returned(extra: Extra, batch: Batch, bound: Bound) -> Arrays:
+    """The same for all rows and positions."""
+    added = [np.ones(batch.real.shape, bool)] if extra is full_mask else extra(batch.length)
+    return batch.call(_stateless(bound), lambda x, _: x, *added)
 
 
 def whole(batch: Batch, bound: Bound) -> Arrays:
@@ -53,7 +71,7 @@ def padded(batch: Batch, bound: Bound) -> Arrays:
 def row_by_row(extra: Extra, batch: Batch, bound: Bound) -> Arrays:
     def alone(row: int) -> Arrays:
         positions = np.flatnonzero(batch.real[row])
-        outputs = batch.call(bound, lambda x, axis: _part(x, axis, positions, row), *extra(positions.size))
+        outputs = batch.call(bound, lambda x, axis: _part(x, axis, positions, row), *extra(positions.size), row=row)
         return _real_entries(batch, outputs, np.ones((1, positions.size), bool))
 
     return _joined([alone(row) for row in range(batch.rows)], lambda _: 0)
@@ -68,24 +86,40 @@ def packed(batch: Batch, bound: Bound) -> Arrays:
     return _real_entries(batch, batch.call(bound, pack, offsets), np.ones((1, offsets[-1]), bool), batch.rows)
 
 
-def chunked(sizes: Sequence[int], batch: Batch, bound: Bound) -> Arrays:
+def chunked(sizes: Sequence[int], drafts: Drafts | None, batch: Batch, bound: Bound) -> Arrays:
+    """Where `batch.real` marks only the last position of each chunk, a step may return only that one."""
     state, step, parts = bound.kwargs[STATE], bound.held[0], []
 
-    def run(start: int, end: int) -> Any:
+    def feed(positions: Array) -> Any:
         nonlocal state
-        chunk = batch.cut(_stateless(bound), lambda x, axis: _part(x, axis, np.arange(start, end), None))
+        chunk = batch.cut(_stateless(bound), lambda x, axis: _part(x, axis, positions, None))
         returned = call_user(step, state, *chunk.args, **chunk.kwargs)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(f"step must return (state, output), not {type(returned).__name__}")
         state, output = returned
         return output if batch.select is None else call_user(batch.select, output)
 
-    for start, end in itertools.pairwise(itertools.accumulate([0, *sizes])):
-        outputs = batch.tapped(bound, lambda start=start, end=end: run(start, end))  # type: ignore[misc]
+    def rewind(count: int) -> None:
+        nonlocal state
+        had_state, state = state is not None, call_user(bound.held[1], state, count)
+        if had_state and state is None:
+            raise TypeError("rewind must return the state, even if it changes that in place")
+
+    for index, (start, end) in enumerate(itertools.pairwise(itertools.accumulate([0, *sizes]))):
+        # Other values, which are valid ones: those of the positions half a sequence away.
+        draft_sizes = list(sizes[index + 1 : index + 2 + index % 3]) if drafts else []
+        draft = (np.arange(end, end + sum(draft_sizes)) + batch.length // 2) % batch.length
+        attached = draft if drafts is Drafts.IN_THE_CHUNK else draft[:0]
+
+        outputs = batch.tapped(bound, functools.partial(feed, np.concatenate([np.arange(start, end), attached])))
+        real = np.pad(batch.real[:, start:end], [(0, 0), (0, attached.size)])
         # A step may return a view of a buffer that the next one overwrites.
-        entries = _real_entries(batch, outputs, np.ones((batch.rows, end - start), bool))
-        parts.append({name: _by_row(y, batch.rows) for name, y in entries.items()})
-    joined = _joined(parts, lambda name: None if batch.out_axes[name] is None else 1)
+        parts.append({name: _by_row(y, batch.rows) for name, y in _real_entries(batch, outputs, real).items()})
+        if draft.size:
+            for part in np.split(draft, np.cumsum(draft_sizes)[:-1]) if drafts is Drafts.APART else ():
+                feed(part)
+            rewind(draft.size)
+    joined = _joined(parts, lambda name: None if batch.is_pooled(name) else 1)
     return {name: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) for name, y in joined.items()}
 
 
@@ -117,23 +151,41 @@ def _part(x: Any, axis: int, positions: Array, row: int | None) -> Any:
 
 def _real_entries(batch: Batch, outputs: Arrays, real: Array, sequences: int | None = None) -> Arrays:
     """`real` marks the rows and positions of the call that gave `outputs`, which held so many `sequences`."""
-    (rows, positions), count, entries = np.nonzero(real), sequences or len(real), {}
-    for name, axis in batch.out_axes.items():
-        shape = tuple(outputs[name].shape) if name in outputs else None
-        if shape is not None and axis is None and count in shape[:2] + (1,) * (count == 1):
-            entries[name] = outputs[name].reshape(count, -1)
-        elif shape and axis == 0 and shape[0] == real.size:
-            entries[name] = outputs[name][positions]
-        elif shape and axis and len(shape) > axis and (shape[0], shape[axis]) == real.shape:
-            entries[name] = outputs[name][(rows, *[slice(None)] * (axis - 1), positions)]
+    entries = {}
+    for name, layout in batch.layouts.items():
+        found = _entries(layout, outputs[name], real, sequences) if name in outputs else None
+        if found is not None:
+            entries[name] = found
         elif batch.tap is None:  # a layer that does not fit is only left out of the search
-            wanted = f"one value for each of {count} sequences" if axis is None else f"those positions on axis {axis}"
+            wanted = f"one value for each of {sequences or len(real)} sequences"
+            if layout.positions is not None:
+                wanted = f"those positions on axis {layout.positions.axis}"
             raise WrongShape(
                 f"for {len(real)} rows of length {real.shape[1]}, {name} is"
-                f" {'missing' if shape is None else f'of shape {shape}'}, and should have {wanted}."
+                f" {f'of shape {tuple(outputs[name].shape)}' if name in outputs else 'missing'}, and should have"
+                f" {'one value' if layout.is_loss else wanted}."
                 " Return only the results for the positions that were given, or select them with outputs="
             )
     return entries
+
+
+def _entries(layout: Layout, output: Any, real: Array, sequences: int | None) -> Any | None:
+    """None if the output has no shape that fits the call."""
+    shape = tuple(output.shape)
+    if layout.is_loss:
+        return output.reshape(1) if math.prod(shape) == 1 else None
+    if layout.positions is None and sequences:  # they are packed into one row
+        return output.reshape(sequences, -1) if sequences in shape[:2] else None
+    if layout.positions is None:
+        arranged = output if len(real) == 1 else layout.arranged(output, len(real), 1)
+        return None if arranged is None else arranged.reshape(len(real), -1)
+
+    rows, positions = np.nonzero(real)
+    if (arranged := layout.arranged(output, *real.shape)) is not None:
+        return arranged[rows, positions]
+    if (positions == real.shape[1] - 1).all() and (last := layout.last_position(output, len(real))) is not None:
+        return last[rows, 0 * positions]
+    return None
 
 
 def _joined(parts: Sequence[Arrays], axis_of: Callable[[str], int | None]) -> Arrays:

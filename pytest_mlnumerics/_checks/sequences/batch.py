@@ -15,6 +15,7 @@ from ..._core.trees import Path, render
 from ..._run.leaves import Leaf, coarsest
 from ..._run.prepare import Request
 from ..._run.program import Bound, Program, argument_leaves
+from .layouts import Layout
 
 Arrays = dict[str, Any]
 Cut = Callable[[Any, int], Any]  # from an argument and its axis of positions to the part that one call gets
@@ -30,7 +31,8 @@ class Batch(Program):
     axes: Mapping[str, int] = field(kw_only=True)  # of each sequence among the arguments. With 0 there is one row
     real: Array = field(kw_only=True)  # rows by positions: false where a row is padded
     arrange: Callable[[Batch, Bound], Arrays] = field(kw_only=True)  # makes the calls
-    out_axes: Mapping[str, int | None] = field(kw_only=True)  # None for a pooled output
+    layouts: Mapping[str, Layout] = field(kw_only=True)  # of the outputs that are checked
+    row_axes: Mapping[str, int] = field(kw_only=True, default_factory=dict)  # of the arguments that have only rows
     # Makes one call, and returns more than its outputs: the search for a layer adds those of each layer.
     tap: Callable[[Bound, Callable[[], Arrays]], Arrays] | None = field(kw_only=True, default=None)
     state: frozenset[str] = field(kw_only=True, default=frozenset())  # the leaves that make up a step's cache
@@ -62,11 +64,11 @@ class Batch(Program):
     def named(self, tree: Any) -> Arrays:
         return dict(tree)
 
-    def call(self, bound: Bound, cut: Cut, *extra: Array) -> Arrays:
+    def call(self, bound: Bound, cut: Cut, *extra: Array, row: int | None = None) -> Arrays:
         """The outputs of one call, on a part of each sequence and with `extra` after the other arguments."""
         like = self.sequences[0]
         added = (like.backend.adopt(values.copy(), like.device) for values in extra)
-        part = self.cut(bound, cut)
+        part = self.cut(bound, cut, row)
         return self.tapped(bound, lambda: Program.invoke(self, part._replace(args=(*part.args, *added))))
 
     def tapped(self, bound: Bound, run: Callable[[], Any]) -> Arrays:
@@ -75,10 +77,15 @@ class Batch(Program):
 
         return self.tap(bound, outputs) if self.tap else outputs()
 
-    def cut(self, bound: Bound, cut: Cut) -> Bound:
+    def cut(self, bound: Bound, cut: Cut, row: int | None = None) -> Bound:
+        """With a `row`, the arguments that have only rows are cut down to it."""
+
         def mapped(root: str, tree: Any) -> Any:
             def visit(path: Path, leaf: Any) -> Any:
-                return cut(leaf, self.axes[name]) if (name := root + render(path)) in self.axes else leaf
+                name = root + render(path)
+                if row is not None and name in self.row_axes:
+                    return leaf[(slice(None),) * self.row_axes[name] + (np.array([row]),)]
+                return cut(leaf, self.axes[name]) if name in self.axes else leaf
 
             return argument_trees.map(visit, tree)
 
@@ -89,7 +96,9 @@ class Batch(Program):
         """The given rows, which may repeat."""
         if np.array_equal(rows, np.arange(self.rows)):
             return self
-        return replace(self.with_values({x.name: x.values[rows] for x in self.sequences}), real=self.real[rows])
+        axes = {**dict.fromkeys(self.axes, 0), **self.row_axes}
+        values = {leaf.name: leaf.values.take(rows, axes[leaf.name]) for leaf in self.leaves if leaf.name in axes}
+        return replace(self.with_values(values), real=self.real[rows])
 
     def with_values(self, values: Mapping[str, Array]) -> Batch:
         def new(leaf: Leaf) -> Leaf:
@@ -108,9 +117,12 @@ class Batch(Program):
         shape[0], shape[self.axes[sequence.name]] = self.rows, self.length
         return np.broadcast_to(where.reshape(shape), sequence.values.shape)
 
+    def is_pooled(self, output: str) -> bool:
+        return output in self.layouts and self.layouts[output].positions is None
+
     def entries(self, where: Array, output: str) -> Array:
         """A mask over rows and positions, as one over the first axis of an output."""
-        return np.asarray(where.any(axis=1) if self.out_axes[output] is None else where[self.real])
+        return np.asarray(where.any(axis=1) if self.is_pooled(output) else where[self.real])
 
     def other_values(self, seed: int, scale: float) -> dict[str, Array]:
         """For each sequence, valid values that differ at each element. Floats are up to `scale` times as large."""
@@ -162,3 +174,20 @@ def sequence_axes(request: Request, axis: Axes) -> tuple[dict[str, int], Size]:
         if owner(leaf) and len(leaf.shape) > first_axis and Size.of(tuple(leaf.shape), first_axis) == size:
             axes[name] = first_axis
     return axes, size
+
+
+def axes_of_rows(request: Request, batch_axis: Axes, sequences: Mapping[str, int], rows: int) -> dict[str, int]:
+    """The axis of rows of each argument that is no sequence, by name."""
+    batch_axis.require_one_for_each(len(request.args))
+    axes: dict[str, int] = {}
+    for argument, name, leaf in argument_leaves(request.args, request.kwargs):
+        axis = batch_axis.axis_of(argument, name, tuple(leaf.shape)) if owner(leaf) and name not in sequences else None
+        if axis is not None and leaf.shape[axis] != rows:
+            raise ValueError(
+                f"batch_axis says that {name} has {leaf.shape[axis]} rows, and the sequences have {rows}."
+                " Give an axis or None for each argument, as in batch_axis=(None, 0, None)"
+            )
+        axes |= {} if axis is None else {name: axis}
+    if batch_axis.first is not None and not axes:
+        raise ValueError("batch_axis is for arguments that are no sequences; leave those out, as in axis=(1, None)")
+    return axes

@@ -25,15 +25,19 @@ from .arrangements import takes, whole
 from .batch import Batch
 from .dependence import Locator, find_leak, first_probe
 from .failures import stop_at_leak
+from .mixing import require_mixing
 from .probes import Probe
 from .subject import Subject, read
+from .windows import require_reach
 
 # A leak from one position to the one before shows only if the sequence is cut just there. Each row of a call can have
 # its own cut, so short rows are repeated, until a call is as large as one on rows of this length.
 FULL_LENGTH = 2048
 # Rows are not repeated past this many elements in the outputs of a call.
 MAX_ELEMENTS = 1 << 23
-# Each probe takes a forward and a backward pass.
+# Up to this length every cut is tried.
+EXHAUSTIVE_LENGTH = 512
+# Beyond it there are only this many probes, each of which takes a forward and a backward pass.
 MAX_PROBES = 10
 
 
@@ -62,7 +66,7 @@ def check_causal(
         args: A batch of whole sequences, of floats or token ids, as a tuple or one array.
         axis: The axis of positions: an int, or an int or None for each argument. Rows are on axis 0.
         out_axis: The axis of positions in the outputs. By default it is the first int in `axis`.
-        window: If given, a position may not see one that is this many or more earlier either.
+        window: If given, a position sees those up to `window - 1` earlier, and no others.
         kwargs: Keyword arguments for each call. An array with the rows and positions of the sequences is one too.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
@@ -82,7 +86,7 @@ def check_causal(
     window = None if window is None else checked_int("window", window, 1)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:
-        subject = read(request, axis, out_axis, policy, report)
+        subject = read(request, axis, out_axis, policy, report, is_cut=False)
         batch = subject.batch = _without_pooled(subject)
         if window is not None and window >= batch.length:
             raise Stop(inconclusive(Untestable.LONG_WINDOW(window=window, length=batch.length)))
@@ -95,17 +99,20 @@ def check_causal(
             finding, locator = leak
             place, cause = _described(locator, window)
             stop_at_leak(subject, finding, locator, place, [cause])
+        require_mixing(subject)
+        if window is not None:
+            require_reach(subject, probe, window)
         return subject.conclude()
 
 
 def _without_pooled(subject: Subject) -> Batch:
-    out_axes = {name: axis for name, axis in subject.batch.out_axes.items() if axis is not None}
-    if not out_axes:
+    layouts = {name: layout for name, layout in subject.batch.layouts.items() if layout.positions}
+    if not layouts:
         title = word(subject.policy.title)
         raise ValueError(f"{title}: no output has positions, so none can see a later one; pass out_axis=")
-    if pooled := [name for name in subject.batch.out_axes if name not in out_axes]:
+    if pooled := [name for name in subject.batch.layouts if name not in layouts]:
         subject.report.skip(Part.POOLED_OUTPUTS(), Why.NO_POSITIONS(names=pooled))
-    return replace(subject.batch, out_axes=out_axes)
+    return replace(subject.batch, layouts=layouts)
 
 
 def _repeats(subject: Subject, batch: Batch) -> int | None:
@@ -147,7 +154,10 @@ def _leak_across_cuts(
         return [np.resize(cuts[start : start + cuts_per_probe], rows)[:, None] for start in starts]
 
     window_probes = MAX_PROBES // 3 if window else 0
-    cuts = _cuts(length - 1, (MAX_PROBES - window_probes) * cuts_per_probe, rng)
+    future_probes = MAX_PROBES - window_probes
+    if length <= EXHAUSTIVE_LENGTH:
+        future_probes = window_probes = length
+    cuts = _cuts(length - 1, future_probes * cuts_per_probe, rng)
     probes = [probe.at(positions >= cut, positions < cut) for cut in by_probe(cuts)]
     if window:
         # These take turns with the others, of which gradients may try only the first few.
@@ -155,7 +165,7 @@ def _leak_across_cuts(
             probes.insert(2 * index + 1, probe.at(positions < cut, positions >= cut + window - 1))
     if len(cuts) < length - 1:
         subject.report.skip(Part.SOME_CUTS(), Why.TOO_MANY_CUTS(tried=len(cuts), total=length - 1))
-    return find_leak(subject, probes, has_separate_rows=probe.batch.has_rows)
+    return find_leak(subject, probes, has_separate_rows=probe.batch.has_rows, tries_all=length <= EXHAUSTIVE_LENGTH)
 
 
 def _cuts(last: int, count: int, rng: np.random.Generator) -> list[int]:

@@ -26,7 +26,7 @@ from .subject import Subject
 
 # A changed position gets values up to this many times as large, so that one leaked key among many stands out.
 LARGER_FACTOR = 8.0
-# The parameters' gradients are tried on only this many probes, since each takes two forward and two backward passes.
+# On long sequences the parameters' gradients get only this many probes, since each takes two backward passes.
 PARAMETER_PROBES = 3
 # While a leak is narrowed down, a difference under this share of the one that was judged is not followed.
 FAINT_SHARE = 1e-3
@@ -79,7 +79,7 @@ class Locator:
 def first_probe(subject: Subject, batch: Batch) -> Probe:
     """One that changes every position, to values at which f is finite and gives other results."""
     __tracebackhide__ = True
-    keys, seed = [Key(Kind.OUTPUT, name) for name in batch.out_axes], subject.policy.seed
+    keys, seed = [Key(Kind.OUTPUT, name) for name in batch.layouts], subject.policy.seed
     plain = execute(Run(batch), keys)
     for scale in (LARGER_FACTOR, 1.0):
         others = batch.other_values(seed, scale)
@@ -97,7 +97,7 @@ def _is_less_finite(changed: Leaf, plain: Leaf) -> bool:
 
 
 def find_leak(
-    subject: Subject, probes: Sequence[Probe], *, has_separate_rows: bool = False
+    subject: Subject, probes: Sequence[Probe], *, has_separate_rows: bool = False, tries_all: bool = True
 ) -> tuple[Finding, Locator] | None:
     """With `has_separate_rows`, what is judged may be cut down to the rows that show it."""
     __tracebackhide__ = True
@@ -106,7 +106,7 @@ def find_leak(
         return leak
     if any(leaf.checked for leaf in probes[0].batch.sequences):
         return _search(subject, InGradients(), probes, has_separate_rows)
-    return _search(subject, InParameters(), probes[:PARAMETER_PROBES], has_separate_rows)
+    return _search(subject, InParameters(), probes if tries_all else probes[:PARAMETER_PROBES], has_separate_rows)
 
 
 def _search(

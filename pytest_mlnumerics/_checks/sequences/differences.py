@@ -49,7 +49,7 @@ def _compare_in(dtype: DType | None, subject: Subject, actual: Batch, expected: 
     """The outputs and then, unless one of them is wrong, the gradients."""
     __tracebackhide__ = True
     report = Report()
-    keys = [Key(Kind.OUTPUT, name) for name in actual.out_axes]
+    keys = [Key(Kind.OUTPUT, name) for name in actual.layouts]
     outputs = _pair(subject, Run(actual, dtype), Run(expected, dtype), keys)
     if outputs is None:
         return report
@@ -141,7 +141,7 @@ def wrong_rows(batch: Batch, finding: Finding) -> list[WrongRow]:
         if key.name not in batch.axes:
             return []
         rows, positions = index[0] * batch.has_rows, index[batch.axes[key.name]]
-    elif batch.out_axes[key.name] is None:
+    elif batch.is_pooled(key.name):
         return [WrongRow(int(row), None) for row in np.unique(index[0])]
     else:
         rows, positions = (axis[index[0]] for axis in np.nonzero(batch.real))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.arguments import checked_int
-from ..._core.exceptions import Unsupported, attempt
+from ..._core.exceptions import Unsupported, adding_to_errors, attempt
 from ..._core.findings import Finding, Stop, inconclusive
 from ..._core.messages import Message
 from ..._core.results import CheckResult
@@ -21,15 +21,17 @@ from ..._report.words.sequences import Cause, Place, Untestable
 from ..._run.elements import picked, same_bits
 from ..._run.leaves import Selectors, coarsest
 from ..._run.prepare import Request
-from .arrangements import STATE, call, chunked, whole
+from .arrangements import STATE, Drafts, WrongShape, call, chunked, whole
 from .batch import Batch
 from .dependence import first_probe
 from .differences import first_difference, wrong_rows
 from .failures import stop_at_difference
-from .subject import read
+from .mixing import require_mixing
+from .subject import Subject, read
 
 # The sizes of uneven chunks, in turn. For a long sequence, those above 1 are multiplied.
 UNEVEN_SIZES = (3, 5, 1, 2, 7)
+_SINGLE_POSITIONS = "step raised this for a chunk of several positions. If it takes one at a time, pass chunks=1"
 
 
 def check_incremental(
@@ -40,7 +42,8 @@ def check_incremental(
     axis: int | Sequence[int | None] = 1,
     out_axis: int | None = None,
     state: Any = None,
-    chunks: Sequence[int] | None = None,
+    chunks: int | Sequence[int] | None = None,
+    rewind: Callable[[Any, int], Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
     outputs: Callable[[Any], Any] | None = None,
@@ -59,14 +62,17 @@ def check_incremental(
         check_incremental(step, lambda ids: model(ids).logits, ids)
 
     Args:
-        step: Called as `step(state, *chunk)`, and returns `(state, output)`. It may change the state in place.
+        step: Called as `step(state, *chunk)`, and returns `(state, output)`. It may change the state in place,
+            and may return only the last position of a chunk.
         full: The pass over whole sequences, which is called as `full(*args)`.
         args: A batch of whole sequences, of floats or token ids, as a tuple or one array.
         axis: The axis of positions: an int, or an int or None for each argument. Rows are on axis 0.
         out_axis: The axis of positions in the outputs. By default it is the first int in `axis`.
         state: The state before the first chunk. Each run gets it as it is now.
-        chunks: The sizes of the chunks. By default three schedules are tried: one position at a time, a long first
-            chunk and then single positions, and uneven chunks.
+        chunks: The size of every chunk, or a list of their sizes. By default three schedules are tried: one position
+            at a time, a long first chunk and then single positions, and uneven chunks.
+        rewind: Called as `rewind(state, n)`, and returns the state without its last `n` positions. The check then also
+            feeds other values, rewinds them, and goes on, as speculative decoding does.
         kwargs: Keyword arguments for each call. An array with the rows and positions of the sequences is one too.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
         outputs: A function that selects from each result, such as `lambda y: y.logits`.
@@ -92,24 +98,59 @@ def check_incremental(
     policy = replace(policy, grads=bool(policy.grads) or wrt is not None)
     if not callable(step):
         raise TypeError(f"step must be a function, not {type(step).__name__}")
+    if rewind is not None and not callable(rewind):
+        raise TypeError(f"rewind must be a function (state, n) -> state, not {type(rewind).__name__}")
     request = Request.of(full, args, kwargs, wrt, outputs)
-    request = replace(request, kwargs={**request.kwargs, STATE: state}, held=(step,))
+    request = replace(
+        request, kwargs={**request.kwargs, STATE: state}, held=(step,) if rewind is None else (step, rewind)
+    )
 
     with checking(policy) as report:
         subject = read(request, axis, out_axis, policy, report)
         schedules = _schedules(subject.batch.length, chunks)
-        subject.batch = _with_cache_buffers(subject.batch, schedules[-1])
+        subject.batch = _with_cache_buffers(subject.batch, schedules[0])
         batch = replace(subject.batch.checking(_shared_inputs(subject.batch)), arrange=whole)
         for sizes in schedules:
-            if finding := first_difference(subject, _in_chunks(batch, sizes), batch, is_row_by_row=False):
-                position = _first_wrong_position(batch, finding)
-                causes = _causes(finding, position, batch, sizes, is_first_schedule=sizes is schedules[0])
-                stop_at_difference(subject, finding, _place(finding, position, sizes), causes)
+            is_first = sizes is schedules[0]
+            with adding_to_errors([] if is_first else [_SINGLE_POSITIONS]):
+                returned = _as_returned(batch, sizes)
+            _check_schedule(subject, returned, sizes, None, is_first_schedule=is_first)
+        if rewind is not None:
+            _check_schedule(subject, _as_returned(batch, schedules[0]), schedules[0], Drafts.APART)
+            if chunks is None and returned.real.all():
+                _check_schedule(subject, batch, schedules[-1], Drafts.IN_THE_CHUNK)
 
         first_probe(subject, batch)  # which requires results that depend on the sequences
         if _ignores_state(batch, schedules[0]):
+            require_mixing(subject)  # which may name a better axis
             raise Stop(inconclusive(Untestable.NO_STATE()))
         return subject.conclude()
+
+
+def _as_returned(batch: Batch, sizes: Sequence[int]) -> Batch:
+    """With only the last position of each chunk marked as real, if the step returns no others."""
+    __tracebackhide__ = True
+    if max(sizes) == 1:
+        return batch
+    try:
+        call(_in_chunks(batch, sizes))
+    except WrongShape:
+        is_last = np.isin(np.arange(1, batch.length + 1), np.cumsum(sizes))
+        return replace(batch, real=batch.real & is_last)
+    return batch
+
+
+def _check_schedule(
+    subject: Subject, batch: Batch, sizes: Sequence[int], drafts: Drafts | None, *, is_first_schedule: bool = False
+) -> None:
+    __tracebackhide__ = True
+    if finding := first_difference(subject, _in_chunks(batch, sizes, drafts), batch, is_row_by_row=False):
+        position = _first_wrong_position(batch, finding)
+        place = _place(finding, position, sizes)
+        if drafts is not None:
+            stop_at_difference(subject, finding, Place.AFTER_REWIND(place=place), [Cause.REWIND()])
+        causes = _causes(finding, position, batch, sizes, is_first_schedule=is_first_schedule)
+        stop_at_difference(subject, finding, place, causes)
 
 
 def _schedules(length: int, chunks: Any) -> list[list[int]]:
@@ -120,7 +161,8 @@ def _schedules(length: int, chunks: Any) -> list[list[int]]:
         return [sizes for index, sizes in enumerate(schedules) if sizes not in schedules[:index]]
 
     if not isinstance(chunks, list | tuple):
-        raise TypeError(f"chunks must be a list of sizes, such as [5, 1, 1], not {chunks!r}")
+        whole_chunks, rest = divmod(length, checked_int("chunks", chunks, 1, "; or give a list, such as [5, 1, 1]"))
+        chunks = [chunks] * whole_chunks + [rest] * bool(rest)
     sizes = [checked_int("each of chunks", size, 1) for size in chunks]
     if sum(sizes) != length:
         raise ValueError(f"chunks add up to {sum(sizes)} positions, and the sequences have {length}")
@@ -139,8 +181,8 @@ def _uneven_chunks(length: int) -> list[int]:
     return sizes
 
 
-def _in_chunks(batch: Batch, sizes: Sequence[int]) -> Batch:
-    return replace(batch, arrange=functools.partial(chunked, sizes))
+def _in_chunks(batch: Batch, sizes: Sequence[int], drafts: Drafts | None = None) -> Batch:
+    return replace(batch, arrange=functools.partial(chunked, sizes, drafts))
 
 
 def _with_cache_buffers(batch: Batch, sizes: Sequence[int]) -> Batch:
@@ -150,7 +192,7 @@ def _with_cache_buffers(batch: Batch, sizes: Sequence[int]) -> Batch:
     narrow = {leaf.name for leaf in batch.inputs if leaf.role == "buffer" and leaf.dtype.eps > others.eps}
     if not narrow:
         return batch
-    caches = narrow & call(_in_chunks(batch, sizes)).written.keys() - call(batch).written.keys()
+    caches = narrow & call(_in_chunks(replace(batch, layouts={}), sizes)).written.keys() - call(batch).written.keys()
     return replace(batch, state=batch.state | caches)
 
 
@@ -166,6 +208,7 @@ def _ignores_state(batch: Batch, sizes: Sequence[int]) -> bool:
     """Whether the last chunk's outputs stay as they are when all earlier positions change."""
     __tracebackhide__ = True
     is_last = np.broadcast_to(np.arange(batch.length) >= batch.length - sizes[-1], batch.real.shape)
+    batch = _as_returned(batch, sizes)
     stepped = _in_chunks(batch, sizes)
     before, after = call(stepped), attempt(call, stepped.changed(~is_last, batch.other_values(0, 1.0)))
     if isinstance(after, Unsupported):

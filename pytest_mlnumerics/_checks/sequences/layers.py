@@ -23,7 +23,9 @@ from ..._run.runner import execute
 from ..._run.runs import Run
 from .arrangements import call
 from .batch import Arrays, Batch
-from .subject import Subject, following_axes, shapes, shortened
+from .layouts import Layout
+from .outputs import following_axes, shapes, shortened
+from .subject import Subject
 
 
 class _Taps:
@@ -79,10 +81,13 @@ def _search(subject: Subject, actual: Batch, expected: Batch, observed: Array, d
     taps = _Taps()
     batch = replace(subject.batch, tap=taps)
     long, short = shapes(call(batch).outputs), shapes(call(shortened(batch, subject.extra)).outputs)
-    out_axes = {name: axes[0] for name, axes in following_axes(batch, long, short).items() if len(axes) == 1}
+    layouts = {}
+    for name, axes in following_axes(batch, long, short).items():
+        if len(axes) == 1 and long[name][axes[0]] == batch.length:
+            layouts[name] = Layout.usual(len(long[name]), axes[0], has_rows=axes[0] > 0)
 
-    picks = {Key(Kind.OUTPUT, name): observed[actual.real] for name in out_axes}
-    runs = (Run(replace(side, tap=taps, out_axes=out_axes), dtype, picks=picks) for side in (actual, expected))
+    picks = {Key(Kind.OUTPUT, name): observed[actual.real] for name in layouts}
+    runs = (Run(replace(side, tap=taps, layouts=layouts), dtype, picks=picks) for side in (actual, expected))
     ours, theirs = (execute(run, picks) for run in runs)
     keys = [key for key in picks if key in ours and key in theirs and ours[key].shape == theirs[key].shape]
     if not keys:

@@ -22,7 +22,9 @@ from .batch import Batch
 from .dependence import Locator, find_leak, first_probe
 from .differences import first_difference, wrong_rows
 from .failures import stop_at_difference, stop_at_leak
-from .ragged import affected_result, ragged, with_usual_lengths, without_rows
+from .losses import check_losses, halves_of_rows
+from .mixing import require_mixing
+from .ragged import affected_result, ragged, with_equal_lengths, with_usual_lengths, without_rows
 from .subject import Subject, read
 
 
@@ -31,6 +33,7 @@ def check_packing(
     args: Any,
     *,
     axis: int | Sequence[int | None] = 1,
+    batch_axis: int | Sequence[int | None] | None = None,
     out_axis: int | None = None,
     kwargs: Mapping[str, Any] | None = None,
     wrt: Selectors = None,
@@ -49,6 +52,8 @@ def check_packing(
         f: Called as `f(*packed, offsets)`, with one row, and int32 boundaries from 0 to its length.
         args: A batch of whole sequences, of floats or token ids. The check cuts them to different lengths.
         axis: The axis of positions: an int, or an int or None for each argument. Rows are on axis 0.
+        batch_axis: The axis of rows of the arguments that have no positions and are not packed, such as a decoder's
+            target: an int, or an int or None for each argument.
         out_axis: The axis of positions in the outputs. By default it is the first int in `axis`.
         kwargs: Keyword arguments for each call. An array with the rows and positions of the sequences is one too.
         wrt: The gradients to check, by position in `args` or by name. By default, all.
@@ -74,27 +79,35 @@ def check_packing(
     )
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:
-        subject = read(request, axis, out_axis, policy, report, one_segment)
-        batch = first_supported(_packings(subject.batch), _after_a_call)
-
-        # Any two sequences are apart in one of these halves.
-        rows = np.arange(batch.rows)[:, None]
-        halves = [rows >> bit & 1 == half for bit in range((batch.rows - 1).bit_length()) for half in (0, 1)]
-        probe = first_probe(subject, batch)
-        if leak := find_leak(subject, [probe.at(batch.real & half, batch.real & ~half) for half in halves]):
-            _stop_at_leak(subject, *leak)
-
-        alone = replace(batch, arrange=functools.partial(row_by_row, one_segment))
-        if difference := first_difference(subject, batch, alone, is_row_by_row=True):
-            _stop_at_difference(subject, batch, difference)
+        subject = read(request, axis, out_axis, policy, report, one_segment, batch_axis=batch_axis)
+        for packings in _packings(subject.batch):
+            batch = first_supported([replace(each, arrange=packed) for each in packings], _after_a_call)
+            if batch.layouts:
+                _check_outputs(subject, batch)
+            check_losses(subject, batch, Place.OFFSETS(offsets=_offsets(batch)))
+        require_mixing(subject)
         return subject.conclude()
 
 
-def _packings(batch: Batch) -> list[Batch]:
-    """The second is for a function that takes no row longer than those that it was given."""
+def _packings(batch: Batch) -> list[list[Batch]]:
+    """Uneven lengths, and equal ones. The second of each is for a function that takes no longer rows than its own."""
     third = batch.length // 3
     lengths = [length for length in (third, 1, batch.length - third - 1) if length]
-    return [replace(each, arrange=packed) for each in (with_usual_lengths(batch), ragged(batch, lengths, len(lengths)))]
+    uneven = [with_usual_lengths(batch), ragged(batch, lengths, len(lengths))]
+    equal = [with_equal_lengths(batch), ragged(batch, [batch.length // 2], 2)]
+    has_fixed_length = any(layout.fixed_length for layout in batch.layouts.values())
+    return [uneven[has_fixed_length:], equal[has_fixed_length:]]
+
+
+def _check_outputs(subject: Subject, batch: Batch) -> None:
+    __tracebackhide__ = True
+    probe = first_probe(subject, batch)
+    if leak := find_leak(subject, [probe.at(half, batch.real & ~half) for half in halves_of_rows(batch)]):
+        _stop_at_leak(subject, *leak)
+
+    alone = replace(batch, arrange=functools.partial(row_by_row, one_segment))
+    if difference := first_difference(subject, batch, alone, is_row_by_row=True):
+        _stop_at_difference(subject, batch, difference)
 
 
 def _after_a_call(batch: Batch) -> Batch:

@@ -23,7 +23,9 @@ from .batch import Batch
 from .dependence import Locator, find_leak, first_probe
 from .differences import first_difference, has_wrong_nan, wrong_rows
 from .failures import stop_at_difference, stop_at_leak
-from .ragged import affected_result, with_usual_lengths, without_rows
+from .losses import check_losses
+from .mixing import require_mixing
+from .ragged import affected_result, with_equal_lengths, with_usual_lengths, without_rows
 from .subject import Subject, read
 
 _SIDES = {"left": ["left"], "right": ["right"], "both": ["right", "left"]}
@@ -34,6 +36,7 @@ def check_padding(
     args: Any,
     *,
     axis: int | Sequence[int | None] = 1,
+    batch_axis: int | Sequence[int | None] | None = None,
     out_axis: int | None = None,
     side: str = "both",
     kwargs: Mapping[str, Any] | None = None,
@@ -53,6 +56,8 @@ def check_padding(
         f: Called as `f(*padded, mask)`. The mask is boolean, rows by positions, and true where a position is real.
         args: A batch of whole sequences, of floats or token ids. The check cuts them to different lengths.
         axis: The axis of positions: an int, or an int or None for each argument. Rows are on axis 0.
+        batch_axis: The axis of rows of the arguments that have no positions and are not padded, such as a decoder's
+            target: an int, or an int or None for each argument.
         out_axis: The axis of positions in the outputs. By default it is the first int in `axis`.
         side: Where the padding goes: "left", "right", or "both" for each in turn.
         kwargs: Keyword arguments for each call. An array with the rows and positions of the sequences is one too.
@@ -81,19 +86,28 @@ def check_padding(
     check_name("side", side, _SIDES)
     request = Request.of(f, args, kwargs, wrt, outputs)
     with checking(policy) as report:
-        subject = read(request, axis, out_axis, policy, report, full_mask)
+        subject = read(request, axis, out_axis, policy, report, full_mask, batch_axis=batch_axis)
         first, *others = _SIDES[side]
-        _check_side(subject, first, [])
+        uneven = with_usual_lengths(subject.batch)
+        _check_batch(subject, uneven, first, [])
         for other in others:
-            _check_side(subject, other, [Cause.ONE_SIDE(side=other)])
+            _check_batch(subject, uneven, other, [Cause.ONE_SIDE(side=other)])
+        for is_full in False, True:
+            _check_batch(subject, with_equal_lengths(subject.batch, is_full=is_full), first, [Cause.EQUAL_LENGTHS()])
+        require_mixing(subject)
         return subject.conclude()
 
 
-def _check_side(subject: Subject, side: str, known_causes: Sequence[Message]) -> None:
+def _check_batch(subject: Subject, batch: Batch, side: str, known_causes: Sequence[Message]) -> None:
     __tracebackhide__ = True
-    batch = replace(with_usual_lengths(subject.batch), arrange=padded)
-    if side == "left":
-        batch = replace(batch, real=batch.real[:, ::-1].copy())
+    batch = replace(batch, arrange=padded, real=batch.real[:, ::-1].copy() if side == "left" else batch.real)
+    if batch.layouts:
+        _check_outputs(subject, batch, side, known_causes)
+    check_losses(subject, batch, Place.LENGTHS(lengths=batch.real.sum(axis=1).tolist(), side=side))
+
+
+def _check_outputs(subject: Subject, batch: Batch, side: str, known_causes: Sequence[Message]) -> None:
+    __tracebackhide__ = True
     alone = replace(batch, arrange=functools.partial(row_by_row, full_mask))
     probe = first_probe(subject, alone)
 
@@ -104,7 +118,11 @@ def _check_side(subject: Subject, side: str, known_causes: Sequence[Message]) ->
 
     # A leak says more about the cause than a difference does, unless the difference is a NaN.
     is_nan = difference is not None and has_wrong_nan(difference)
-    if not is_nan and (leak := find_leak(subject, [replace(probe, batch=batch).at(~batch.real, batch.real)])):
+    if (
+        not is_nan
+        and not batch.real.all()
+        and (leak := find_leak(subject, [replace(probe, batch=batch).at(~batch.real, batch.real)]))
+    ):
         _stop_at_leak(subject, *leak, side, known_causes)
     if difference is not None:
         place, cause = _described(batch, difference, side)
@@ -135,6 +153,8 @@ def _described(batch: Batch, difference: Finding, side: str) -> tuple[Message, M
 
     if has_wrong_nan(difference):
         return place, Cause.NAN_FROM_PADDING()
+    if batch.real.all():
+        return place, Cause.ROWS_MIX()
     if side == "left" and has_positions:
         return place, Cause.POSITIONS_FROM_START()
     return place, Cause.PADDED_LENGTH()

@@ -80,7 +80,7 @@ class InOutputs:
         """The changed values are the larger, so their run is the noisier, and is the one to sample."""
         __tracebackhide__ = True
         batch, plain = probe.batch, self._plain
-        picks = {Key(Kind.OUTPUT, name): batch.entries(probe.observed, name) for name in batch.out_axes}
+        picks = {Key(Kind.OUTPUT, name): batch.entries(probe.observed, name) for name in batch.layouts}
         if plain is None or plain.run.program is not batch or plain.run.dtype is not probe.dtype:
             plain = self._plain = execute(Run(batch, probe.dtype), picks)
         before = plain.holding({key: picked(leaf, picks[key]) for key, leaf in plain.items()})

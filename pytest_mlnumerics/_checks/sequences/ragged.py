@@ -23,16 +23,23 @@ def ragged(batch: Batch, lengths: Sequence[int], rows: int) -> Batch:
 def with_usual_lengths(batch: Batch) -> Batch:
     """There are only four lengths, which repeat, since JAX compiles for each."""
     full = batch.length
-    odd_half = min((full // 2) | 1, full - 1)
-    lengths = [odd_half, 1, full, full - 1]
+    lengths = [_odd_half(full), 1, full, full - 1]
     return ragged(batch, lengths, max(batch.rows, len(lengths)))
+
+
+def with_equal_lengths(batch: Batch, *, is_full: bool = False) -> Batch:
+    """For these, code may take a shorter path, such as a reshape or a kernel without a mask."""
+    return ragged(batch, [batch.length if is_full else _odd_half(batch.length)], max(batch.rows, 2))
+
+
+def _odd_half(length: int) -> int:
+    return min((length // 2) | 1, length - 1)
 
 
 def affected_result(batch: Batch, finding: Finding, position: int) -> Message | str:
     """What sees too much: a position, or a pooled output as a whole."""
     assert finding.key is not None
-    is_pooled = batch.out_axes.get(finding.key.name, 0) is None
-    return finding.key.name if is_pooled else Place.POSITION(position=position)
+    return finding.key.name if batch.is_pooled(finding.key.name) else Place.POSITION(position=position)
 
 
 def without_rows(finding: Finding) -> Message:

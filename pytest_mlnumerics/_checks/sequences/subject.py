@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,6 @@ from ..._report.words.skips import Part, Why
 from ..._run.cotangents import cotangents_of
 from ..._run.derivatives import why_not_differentiable
 from ..._run.elements import has_nan, largest_finite_size
-from ..._run.leaves import Leaf
 from ..._run.plan import is_random, make_plan
 from ..._run.prepare import Request
 from ..._run.program import Program
@@ -31,12 +29,8 @@ from ..._run.runner import execute
 from ..._run.runs import Results, Run
 from ..common.backward import gradients_if_wanted
 from .arrangements import STATE, Extra, call, first_row, no_extra
-from .batch import Batch, sequence_axes
-
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-
-# A call on this many positions shows which axes follow the length. Few other axes have this size.
-SHORT_LENGTH = 7
+from .batch import Batch, axes_of_rows, sequence_axes
+from .outputs import output_layouts, shortened
 
 
 @dataclass
@@ -49,6 +43,7 @@ class Subject:
     extra: Extra
     size: int  # of the first call's outputs, in elements
     is_random: bool
+    losses: list[str]  # the outputs that are one number for the whole call. The batch has the others
     has_gradients: bool = False
     takes_float32: bool = False
 
@@ -61,16 +56,27 @@ class Subject:
 
     def conclude(self) -> CheckResult:
         __tracebackhide__ = True
-        self.report.checked += self.batch.out_axes
+        self.report.checked += [*self.batch.layouts, *self.losses]
         if self.has_gradients:
             self.report.checked.append(Part.GRADIENTS())
         return conclude(self.policy, self.report)
 
 
 def read(
-    request: Request, axis: Any, out_axis: Any, policy: Policy, report: Report, extra: Extra = no_extra
+    request: Request,
+    axis: Any,
+    out_axis: Any,
+    policy: Policy,
+    report: Report,
+    extra: Extra = no_extra,
+    *,
+    batch_axis: Any = None,
+    is_cut: bool = True,
 ) -> Subject:
-    """A function that takes `extra` arguments is first called on one row, and any other on the whole batch."""
+    """A function that takes `extra` arguments is first called on one row, and any other on the whole batch.
+
+    With `is_cut`, the check goes on to call it on fewer positions.
+    """
     __tracebackhide__ = True
     if axis is None:
         raise TypeError("axis must be an int, or an int or None for each argument, not None")
@@ -83,92 +89,47 @@ def read(
         raise ValueError("axis 0 is for the rows of the batch, so positions need another; add one with x[None]")
     if size.length < 2 or not size.rows:
         raise Stop(inconclusive(Untestable.TOO_SHORT(length=size.length)))
+    row_axes = axes_of_rows(request, Axes.of("batch_axis", batch_axis), axes, size.rows)
 
     def as_batch(program: Program) -> Batch:
         arrange = functools.partial(first_row, size.length, extra)
         real, state = np.ones(size, bool), _state_of(program)
-        return Batch(**program.parts(), axes=axes, real=real, arrange=arrange, out_axes={}, state=state)
+        return Batch(
+            **program.parts(), axes=axes, real=real, arrange=arrange, layouts={}, row_axes=row_axes, state=state
+        )
 
     plan = make_plan(request.holding_captured_modules(), adapt=as_batch)
     report.skips += plan.skips
     batch, outputs = as_batch(plan.program), plan.first.outputs
-    out_axis = axis.first if out_axis is None else out_axis
-    batch = replace(batch, out_axes=_out_axes(batch, extra, outputs, out_axis, report))
-    if not batch.out_axes:
+    if out_axis is not None and not any(-len(leaf.shape) <= out_axis < len(leaf.shape) for leaf in outputs.values()):
+        raise ValueError(f"{word(policy.title)}: no output has {size.length} positions on axis {out_axis}")
+    out_axis = (axis.first or 0) if out_axis is None else out_axis
+    layouts = output_layouts(batch, extra, outputs, out_axis, report, is_cut=is_cut)
+    losses = [name for name, layout in layouts.items() if layout.is_loss]
+    batch = replace(batch, layouts={name: layout for name, layout in layouts.items() if name not in losses})
+    if losses and extra is no_extra:  # it has no positions that could be too early, and no chunks
+        report.skip(Part.POOLED_OUTPUTS(), Why.NO_POSITIONS(names=losses))
+        losses = []
+    if not batch.layouts and not losses:
         returned = ", ".join(leaf.described() for leaf in outputs.values()) or "no array"
-        raise ValueError(
-            f"{word(policy.title)}: no output has {size.length} positions on axis {out_axis}; f returns {returned}"
-        )
-    if any(has_nan(leaf) for name, leaf in plan.first.floating_outputs.items() if name in batch.out_axes):
-        raise Stop(inconclusive(Untestable.NAN()))
+        raise ValueError(f"{word(policy.title)}: no output has {size.length} positions; f returns {returned}")
 
-    observed = [outputs[name] for name in batch.out_axes]
+    observed = [outputs[name] for name in (*batch.layouts, *losses)]
+    if any(has_nan(leaf) for leaf in observed if leaf.dtype.inexact):
+        raise Stop(inconclusive(Untestable.NAN()))
     if all(leaf.dtype.inexact and not largest_finite_size(leaf) for leaf in observed) and not in_example():
         raise Stop(inconclusive(Untestable.ALL_ZERO()))
 
     elements = sum(leaf.size for leaf in outputs.values()) or 1
-    subject = Subject(policy, report, batch, extra, elements, is_random(batch, plan.first))
+    subject = Subject(policy, report, batch, extra, elements, is_random(batch, plan.first), losses)
     subject.takes_float32 = batch.input_dtype.eps > FLOAT32.eps and _takes_float32(subject)
     subject.has_gradients = _has_gradients(subject, plan.first)
     return subject
 
 
-def shortened(batch: Batch, extra: Extra) -> Batch:
-    return replace(batch, arrange=functools.partial(first_row, _short_length(batch), extra))
-
-
-def following_axes(batch: Batch, long: Shapes, short: Shapes) -> dict[str, list[int]]:
-    """For each output, the axes whose size is the length. An output with another axis that changes is left out."""
-    lengths, following = (batch.length, _short_length(batch)), {}
-    for name, shape in long.items():
-        if name not in short or len(short[name]) != len(shape):
-            continue
-        changed = [axis for axis, side in enumerate(shape) if side != short[name][axis]]
-        if all((shape[axis], short[name][axis]) == lengths for axis in changed):
-            following[name] = changed
-    return following
-
-
-def shapes(outputs: Mapping[str, Leaf]) -> Shapes:
-    return {name: leaf.shape for name, leaf in outputs.items()}
-
-
-def _short_length(batch: Batch) -> int:
-    return min(SHORT_LENGTH, batch.length - 1)
-
-
 def _state_of(program: Program) -> frozenset[str]:
     names = program.names_by_argument()
     return frozenset(names.pop(STATE, ())).difference(*names.values())
-
-
-def _out_axes(
-    batch: Batch, extra: Extra, outputs: Mapping[str, Leaf], axis: int, report: Report
-) -> dict[str, int | None]:
-    """A pooled vector may be as long as the sequence by chance, so a shorter call tells them apart."""
-    __tracebackhide__ = True
-    long = shapes(outputs)
-    short = attempt(call, shortened(batch, extra))
-    if isinstance(short, Unsupported):  # it is a kernel for whole blocks, so the shapes alone must tell
-        following: dict[str, list[int]] = {name: [] for name in long}
-        for name, shape in long.items():
-            if shape[axis:][:1] == (batch.length,):
-                following[name] = [axis % len(shape)]
-    else:
-        following = following_axes(batch, long, shapes(short.outputs))
-
-    rows = batch.rows if extra is no_extra else 1
-    out_axes: dict[str, int | None] = {}
-    for name, shape in long.items():
-        if batch.has_rows and shape[:1] != (rows,):
-            continue
-        if -len(shape) <= axis < len(shape) and following.get(name) == [axis % len(shape)]:
-            out_axes[name] = axis % len(shape)
-        elif following.get(name) == [] and outputs[name].size:
-            out_axes[name] = None
-    if others := [name for name in long if name not in out_axes]:
-        report.skip(Part.SOME_OUTPUTS(), Why.NO_KNOWN_AXES(names=others, axis=axis))
-    return out_axes
 
 
 def _takes_float32(subject: Subject) -> bool:

@@ -17,15 +17,19 @@ class Place(Wording):
     SEES_OTHER_SEQUENCE = (
         "{result} of sequence {row} depends on position {seen} of sequence {other_row} (offsets {offsets:first 9})"
     )
+    WINDOW_IS_SHORT = "no position depends on one that is over {distance} earlier, with a window of {window}"
     OTHER_SHAPE = "{key} has shape {shape} at each position, not {expected}"
 
     AFTER_CHUNKS = "{key} is wrong after chunks of {sizes:first 6}"
     IN_CHUNK = "first wrong at position {position}, in {chunk:chunk} (chunks of {sizes:first 6})"
     AT_CHUNK_START = "first wrong at position {position}, the first of {chunk:chunk} (chunks of {sizes:first 6})"
+    AFTER_REWIND = "with rewinds, {place}"
 
     PADDED = "{place} {row}"
     PACKED = "{place} (offsets {offsets:first 9})"
     ROW = "(row {row}, with {real} of {length} positions real, padded on the {side})"
+    LENGTHS = "(lengths {lengths:first 8}, padded on the {side})"
+    OFFSETS = "(offsets {offsets:first 9})"
     SIDE = "(padded on the {side})"
     WRONG = "the {key} is wrong"
     NOT_FINITE = "the {key} is not finite"
@@ -33,6 +37,16 @@ class Place(Wording):
     POOLED_SEQUENCE = "{key} is wrong for sequence {row}"
     FIRST_WRONG = "first wrong at position {position}"
     FIRST_WRONG_OF_SEQUENCE = "first wrong at position {position} of sequence {row}"
+
+
+class Loss(Wording):
+    """The headline of a failure of a loss."""
+
+    MIXES = "the gradient of the loss {key} at one sequence depends on the values of another {arrangement}"
+    NO_SUM = "the loss {key} is no sum over the sequences, nor a root or an exponential of one {arrangement}"
+    SEES_PADDING = "the loss {key} depends on the padding {arrangement}"
+    GRADIENT_SEES_PADDING = "the gradient of the loss {key} at real positions depends on the padding {arrangement}"
+    NOT_FINITE = "the loss {key} is not finite {arrangement}"
 
 
 class Evidence(Wording):
@@ -46,6 +60,7 @@ class Cause(Wording):
 
     NO_WINDOW = "Is the window applied at all?"
     WINDOW_OFF_BY_ONE = "Is the window off by one?"
+    SHORT_WINDOW = "Is the window off by one? If it is meant to be so short, pass window={window}."
     SEES_FAR = (
         "It sees far ahead. Is the mask missing, or applied after the softmax?"
         " Is a statistic or a scale taken over time?"
@@ -65,7 +80,15 @@ class Cause(Wording):
         " two passes apply differently?"
     )
     ANY_STATE = "It is wrong as soon as there is a state. Is a position offset forgotten, or part of the state lost?"
+    REWIND = "Without rewinds it is right. Does rewind leave a length, a position or a part of the state as it was?"
 
+    LOSS_THAT_MIXES = (
+        "Does the end of one sequence predict the start of the next? If the loss is meant to mix sequences, as a"
+        " contrastive one is, leave it out with outputs=."
+    )
+    LOSS_OVER_PADDING = "Is the loss masked, also after its targets are shifted? If not, leave it out with outputs=."
+    EQUAL_LENGTHS = "Uneven lengths are handled correctly, and these are equal."
+    ROWS_MIX = "Nothing is padded. Do the rows see each other?"
     ONE_SIDE = "Padding on the right is handled correctly, so the fault is only on the {side}."
     MASK_IS_IGNORED = "Does the mask reach every attention, convolution, recurrence and mean?"
     NAN_FROM_PADDING = "Does a padded position see no key at all, or is a row of zeros normalised?"
@@ -97,6 +120,14 @@ class Untestable(Wording):
     HIDDEN_BY_ROUNDING = (
         "results change a little with positions that they must not see. In 16 bits that may be rounding, and may hide"
         " a leak. Let f run in float32, or pass embeddings in place of token ids"
+    )
+    OTHER_AXIS = (
+        "no position on axis {axis} sees another, and f does mix along axis {other}. If the positions lie there, pass"
+        " axis={other}"
+    )
+    POOLED_OR_NOT = (
+        "{name} has {length} entries on axis {axis} for any length, and they may or may not be positions. Use another"
+        " length, or select the other outputs with outputs="
     )
     LONG_WINDOW = "a window of {window} hides nothing in {length} positions; use more"
     ONE_CHUNK = "a single chunk never uses the state; give two or more"

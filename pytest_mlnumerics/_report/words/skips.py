@@ -33,6 +33,7 @@ class Part(Wording):
     FLOAT32_RUN = "a run in float32"
     POOLED_OUTPUTS = "pooled outputs"
     SOME_OUTPUTS = "some outputs"
+    MIXING = "how positions see each other"
     SOME_CUTS = "some cuts between past and future"
 
     SCALES = "whether the scales suit other inputs"
@@ -95,11 +96,13 @@ class Why(Wording):
         "f does not support it ({error:error}); let it follow its arguments' dtype, and smaller faults will show"
     )
     NO_POSITIONS = "{names:first 3}: no positions; select with outputs="
-    NO_KNOWN_AXES = (
-        "{names:first 3}: neither positions on axis {axis} nor one value for each row;"
-        " select with outputs= or out_axis="
-    )
-    TOO_MANY_CUTS = "{tried} of {total} were tried, block boundaries first; use more rows or shorter ones"
+    NO_KNOWN_AXES = "{names:first 3}: neither one axis of positions nor one value for each row; select with outputs="
+    NO_POSITION_SEES_ANOTHER = "none on axis {axis} sees another, so nothing could leak; is that the right axis?"
+    TOO_MANY_CUTS = "{tried} of {total} were tried, block boundaries first; use at most 512 positions to try all"
+
+    INTERPRETED = "torch.compile cannot take a kernel that runs under Triton's interpreter"
+    NOT_COMPILED = "nothing was compiled: the compiler is switched off, or finds no graph in f"
+    NOTHING_TO_BATCH = "args hold no array"
 
     FIXED_SCALES = "they are fixed, so only your x can show it; use a realistic one"
     NO_SHORT_BLOCK = "the quantiser does not support shape {shape} ({error:error}); pad it if you need that"
