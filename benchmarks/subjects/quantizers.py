@@ -78,13 +78,21 @@ def as_given(blocks, x):
     return blocks.flatten(-2)[..., : x.shape[-1]]
 
 
+OTHER_TOPS = {
+    "the range of e4m3fn for e4m3fnuz": 448,
+    "the range of e4m3fnuz for e4m3fn": 240,
+    "a wasted bit": 3,
+    "22% of clipping": 127 * 1.22,
+}
+
+
 def symmetric(format, fault, x):
     blocks, is_float = in_blocks(x).float(), "float" in format
     top = torch.finfo(getattr(torch, format)).max if is_float else 2 ** (int(format[3:]) - 1) - 1
     looked_at = {"a signed maximum": blocks, "a maximum over half the block": blocks[..., :16].abs()}
     largest = looked_at.get(fault, blocks.abs()).amax(-1, keepdim=True)
     largest = largest if fault == "NaN from a zero block" else largest.abs().clamp(min=1e-4)
-    scales = largest / (448 if fault == "the range of e4m3fn for e4m3fnuz" else top)
+    scales = largest / OTHER_TOPS.get(fault, top)
     if fault == "overflow to NaN":  # under the MX rule that rounds the scale down
         scales = (largest.log2().floor() - 7).exp2()
         return as_given(blocks / scales, x).to(torch.float8_e4m3fnuz), scales
@@ -117,6 +125,9 @@ FAULTS = {
     "NaN from a zero block": "float8_e4m3fn",
     "overflow to NaN": "float8_e4m3fnuz",
     "the range of e4m3fn for e4m3fnuz": "float8_e4m3fnuz",
+    "the range of e4m3fnuz for e4m3fn": "float8_e4m3fn",
+    "a wasted bit": "int4",
+    "22% of clipping": "int8",
     "a zero point off by one": "uint4",
     "another zero point than was used": "uint4",
     "biased stochastic rounding": "int4",

@@ -14,7 +14,7 @@ from pytest_mlnumerics.strategies import rebuild
 
 from ..harness.cases import FAIL, PASS, case, expected_for
 from ..harness.tables import count_of, false_alarms, false_passes, grouped, verdicts
-from ..subjects import quantizers
+from ..subjects import published_quantizers, quantizers
 
 RUNS = list(itertools.product((torch.float32, torch.bfloat16), range(10)))  # each a dtype and a seed
 PEER = "SQNR"
@@ -36,10 +36,10 @@ def random_input(shape, dtype, seed):
     return torch.randn(shape).to(dtype)
 
 
-def declare_library_quantizer(quantize, format, block):
+def declare_library_quantizer(quantize, format, block, options=None):
     for dtype, seed in RUNS:
         x = random_input(quantizers.SHAPE, dtype, seed)
-        check = partial(check_quantizer, quantize, x, format, block=block, seed=seed)
+        check = partial(check_quantizer, quantize, x, format, block=block, seed=seed, **options or {})
         case(dtype, f"seed {seed}", expected=PASS, check=check)
 
 
@@ -81,7 +81,7 @@ def declare_matmul(fault):
 
 def groups():
     declared = {}
-    for name, parts in quantizers.theirs().items():
+    for name, parts in (quantizers.theirs() | published_quantizers.theirs(quantizers.SHAPE)).items():
         declared["library", name] = partial(declare_library_quantizer, *parts)
     for fault, format in quantizers.FAULTS.items():
         declared["planted", fault] = partial(declare_planted_fault, fault, format)
@@ -95,7 +95,7 @@ def tables(outcomes):
     library, planted = by_kind.get("library", []), by_kind.get("planted", [])
     quantizer_table = [
         ["quantisers", "right: do not pass", "faults: pass", "faults: pass the threshold"],
-        ["of torchao and torch", false_alarms(library), "", ""],
+        ["of torchao, torch, gguf and compressed-tensors", false_alarms(library), "", ""],
         [
             "with planted faults, and their right twins",
             false_alarms(planted),

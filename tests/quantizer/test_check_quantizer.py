@@ -10,7 +10,7 @@ import torch
 from pytest_mlnumerics import InconclusiveCheck, check_quantizer
 from pytest_mlnumerics._numerics.grids import FORMATS, levels_of
 
-quantizers = pytest.importorskip("quantizers", exc_type=ImportError)
+quantizers = pytest.importorskip("benchmarks.subjects.quantizers", exc_type=ImportError)
 
 CAUSES = {
     "truncation": "truncated, not rounded",
@@ -21,6 +21,9 @@ CAUSES = {
     "NaN from a zero block": "(?s)for a block of zeros.*0 / 0",
     "overflow to NaN": "(?s)the right level is -?240.*overflows",
     "the range of e4m3fn for e4m3fnuz": "top level is 448",
+    "the range of e4m3fnuz for e4m3fn": "for another top level",
+    "a wasted bit": "leaves levels unused",
+    "22% of clipping": "divided by more than the top level",
     "a zero point off by one": "zero point is off by one",
     "another zero point than was used": "off by one from the one that was used",
     "biased stochastic rounding": "the rounding is biased",

@@ -11,7 +11,7 @@ from pytest_mlnumerics import check_reference
 from pytest_mlnumerics._backends import owner
 from pytest_mlnumerics.strategies import jax_arrays, ndarrays, operands, rebuild, tensors
 
-quantizers = pytest.importorskip("quantizers", exc_type=ImportError)
+quantizers = pytest.importorskip("benchmarks.subjects.quantizers", exc_type=ImportError)
 LOSSY = ("affine", "per_", "tensor's scale")  # they divide by 127.5, say, or by a scale that is no power of two
 
 

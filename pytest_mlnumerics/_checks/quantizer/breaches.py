@@ -14,11 +14,13 @@ from ..._report.words.quantizer import Cause, Quantizing, Rule
 from .quantized import Quantized
 from .rules import Breach, misrounded
 
-_OF_BLOCKS = (Rule.FINITE_SCALE, Rule.LARGE_ENOUGH, Rule.SMALL_ENOUGH, Rule.CENTRED)
+_OF_BLOCKS = (Rule.FINITE_SCALE, Rule.NOT_ERASED, Rule.LARGE_ENOUGH, Rule.SMALL_ENOUGH, Rule.CENTRED)
 _FN_OVER_FNUZ = 448 / 240
 
 
-def finding_for(quantized: Quantized, breach: Breach, rounding: str, input_name: Any) -> Finding:
+def finding_for(
+    quantized: Quantized, breach: Breach, rounding: str, input_name: Any, *, has_fixed_scales: bool
+) -> Finding:
     element = _element(quantized, breach)
     block, (low, high) = quantized.blocks.holding(element), quantized.levels[[0, -1]]
     scale, target, value = quantized.scales[block], quantized.targets[element], quantized.values[element]
@@ -33,7 +35,8 @@ def finding_for(quantized: Quantized, breach: Breach, rounding: str, input_name:
     wording = Quantizing.VALUE_FOR_SCALE if breach.rule in _OF_BLOCKS else Quantizing.VALUE
 
     notes = [about_block, about_element, wording(value=value, levels=levels)]
-    if cause := next(_causes(quantized, breach, rounding, element), None):
+    is_stale = has_fixed_scales and breach.rule in (Rule.LARGE_ENOUGH, Rule.SMALL_ENOUGH)
+    if cause := Cause.SAME_SCALES if is_stale else next(_causes(quantized, breach, rounding, element), None):
         notes.append(Quantizing.LIKELY_CAUSE(cause=cause()))
     count = np.count_nonzero(breach.where)
     return wrong(Quantizing.BREACH(rule=breach.rule(), input=input_name, count=count, size=quantized.x.size), *notes)
@@ -85,6 +88,8 @@ def _causes(quantized: Quantized, breach: Breach, rounding: str, element: tuple[
             fits(zero_points=quantized.zero_points + step) for step in (1, -1)
         ):
             yield Cause.OTHER_ZERO_POINT
+    if rule is Rule.NOT_ERASED:
+        yield Cause.HIGH_FLOOR
     if rule is Rule.CENTRED:
         yield Cause.ZERO_POINT
     used = largest / abs(scales[block] * quantized.levels[-1])
@@ -92,7 +97,7 @@ def _causes(quantized: Quantized, breach: Breach, rounding: str, element: tuple[
         if quantized.levels[-1] == 240 and abs(used / _FN_OVER_FNUZ - 1) < 0.02:
             yield Cause.SCALE_FOR_FN
         signed = quantized.blocks.reduced(np.maximum, quantized.x)[block]
-        if quantized.x[element] < 0 and abs(signed) <= 2 * abs(scales[block] * quantized.levels[-1]):
+        if quantized.x[element] < 0 and abs(abs(signed / scales[block] / quantized.levels[-1]) - 1) < 0.02:
             yield Cause.SIGNED_MAXIMUM
         yield Cause.PARTIAL_MAXIMUM
     if rule is Rule.SMALL_ENOUGH:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ... import _backends
 from ..._backends import NUMPY, owner
 from ..._core.arguments import check_name
-from ..._core.dtypes import Array
+from ..._core.dtypes import Array, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Report, Stop, inconclusive, wrong
 from ..._core.messages import Message
@@ -21,11 +22,12 @@ from ..._report.conclusion import checking, conclude
 from ..._report.words.quantizer import Cause, Quantizing
 from ..._report.words.skips import Part, Why
 from ..._run.leaves import Leaf
-from .bias import ENOUGH_ELEMENTS, Bias
+from .bias import Bias
 from .breaches import finding_for
 from .inputs import Inputs
-from .quantized import Quantized, Quantizer, WrongShapes
+from .quantized import Quantized, Quantizer, WrongShapes, rounded_to
 from .rules import exact_ties, first_breach
+from .scales import Expectation, Scales
 
 _ROUNDINGS = ("nearest", "nearest_even", "stochastic")
 # A bias on a small x is measured over up to this many calls.
@@ -41,6 +43,8 @@ def check_quantizer(
     *,
     block: int | Sequence[int] | None = None,
     rounding: str = "nearest",
+    scales: str = "maximum",
+    affine: str = "zero_point",
     seed: int = 0,
     err_msg: str = "",
 ) -> CheckResult:
@@ -58,6 +62,9 @@ def check_quantizer(
         format: A dtype or its name, such as "int4" or "float8_e4m3fn", or an array of levels.
         block: None for one scale, an int for stretches of the last axis, or a shape such as `(128, 128)`.
         rounding: "nearest" (ties either way), "nearest_even", or "stochastic" (a neighbour, and unbiased).
+        scales: "maximum" if each follows its block's extremes or is fixed. With "searched", as for HQQ, only the levels
+            are judged.
+        affine: "zero_point", or "offset" if the third result is such that `x` is about `values * scales + offsets`.
         seed: The seed of the further inputs.
         err_msg: Text for the first line of a failure.
 
@@ -68,44 +75,57 @@ def check_quantizer(
     if not callable(quantize):
         raise TypeError(f"expected a function, not {type(quantize).__name__}; the function comes before x")
     like, levels = _checked_input(x), _levels(format)
-    check_name("rounding", rounding := rounding.strip().lower() if isinstance(rounding, str) else rounding, _ROUNDINGS)
+    rounding = _chosen("rounding", rounding, _ROUNDINGS)
+    is_searched = _chosen("kind of scales", scales, ("maximum", "searched")) == "searched"
+    has_offsets = _chosen("kind of affine", affine, ("zero_point", "offset")) == "offset"
     if rounding == "nearest_even" and _is_table(format):
         raise ValueError("a table has no even levels; pass rounding='nearest'")
-    quantizer = Quantizer(quantize, like, checked_block(block), levels)
+    quantizer = Quantizer(quantize, like, checked_block(block), levels, has_offsets)
     policy = make_policy("check_quantizer", err_msg=err_msg, seed=seed)
     randomness = [_backends.state(name).randomness() for name in _backends.loaded()]
     with checking(policy) as report:
         try:
-            _check(quantizer, rounding, policy.seed, report)
+            _check(quantizer, rounding, policy.seed, report, is_searched=is_searched)
         finally:  # only now, since stochastic rounding needs new draws in each call
             for state in randomness:
                 state.rewind()
         return conclude(policy, report)
 
 
-def _check(quantize: Quantizer, rounding: str, seed: int, report: Report) -> None:
+def _check(quantize: Quantizer, rounding: str, seed: int, report: Report, *, is_searched: bool) -> None:
     __tracebackhide__ = True
+    # Other inputs come first, so that a scale which is kept from the first call does not suit x.
+    like = quantize.like
+    noise = np.abs(np.random.default_rng(seed).normal(size=like.shape)) * (largest_finite(widen(like.values)) or 1)
+    earlier = [quantize(noise / 256), quantize(np.minimum(noise, like.dtype.largest))]
+    is_fixed = np.array_equal(earlier[0].scales, earlier[1].scales)
+    if is_fixed:
+        is_fixed = np.array_equal(earlier[0].scales, quantize(300 * noise / noise.max()).scales)
+    if (dtype := rounded_to(earlier[0])) is rounded_to(earlier[1]):
+        quantize = replace(quantize, scale_dtype=dtype)
     ties = 0
 
-    def require(name: str | Message, quantized: Quantized, *, has_own_scales: bool) -> None:
+    def require(name: str | Message, quantized: Quantized, *, is_callers_x: bool = False) -> None:
         __tracebackhide__ = True
         nonlocal ties
-        if breach := first_breach(quantized, rounding, has_own_scales=has_own_scales):
-            raise Stop(finding_for(quantized, breach, rounding, name))
+        scales = Scales.FIXED if is_fixed else Scales.FROM_THE_BLOCK
+        if is_searched or (is_fixed and not is_callers_x):
+            scales = Scales.ANY
+        if breach := first_breach(quantized, rounding, Expectation(scales, is_callers_x)):
+            raise Stop(finding_for(quantized, breach, rounding, name, has_fixed_scales=is_fixed))
         report.checked.append(name)
         if rounding == "nearest_even":
             ties += int(exact_ties(quantized).sum())
 
-    first = quantize(quantize.like.values)
-    require("your x", first, has_own_scales=True)
-    inputs = Inputs(quantize, first, seed)
-    is_dynamic = any(not np.array_equal(quantize(k * inputs.random()).scales, first.scales) for k in (1, 300))
-    if not is_dynamic:
+    first = quantize(like.values, like.layout)
+    require("your x", first, is_callers_x=True)
+    if is_fixed:
         report.skip(Part.SCALES(), Why.FIXED_SCALES())
+    inputs = Inputs(quantize, first, seed)
     for name, x in inputs:
-        require(name, quantize(x), has_own_scales=is_dynamic)
+        require(name, quantize(x))
     if (short := _with_short_last_block(quantize, inputs, report)) is not None:
-        require(Part.SHORT_BLOCK(), short, has_own_scales=is_dynamic)
+        require(Part.SHORT_BLOCK(), short)
 
     if rounding == "nearest_even" and not ties:
         raise Stop(inconclusive(Quantizing.NO_EXACT_TIE()))
@@ -136,7 +156,7 @@ def _require_no_bias(quantize: Quantizer, inputs: Inputs) -> None:
     has_fresh_noise = not np.array_equal(first.values, quantize(x).values)
     if has_fresh_noise:
         for _ in range(MAX_CALLS):
-            if bias.count >= ENOUGH_ELEMENTS:
+            if bias.has_enough:
                 break
             bias.add(quantize(inputs.random()))
 
@@ -147,12 +167,20 @@ def _require_no_bias(quantize: Quantizer, inputs: Inputs) -> None:
         raise Stop(inconclusive(Quantizing.TOO_FEW(count=bias.count, bias=bias.resolution)))
 
 
+def _chosen(what: str, given: Any, names: Sequence[str]) -> str:
+    name = given.strip().lower() if isinstance(given, str) else given
+    check_name(what, name, names)
+    return str(name)
+
+
 def _checked_input(x: Any) -> Leaf:
     if owner(x) is None or not (like := Leaf.of("x", x)).dtype.inexact or like.dtype.is_complex or like.dtype.is_narrow:
         raise TypeError("x must be an array of real floats with 16 bits or more")
+    if not like.shape:
+        raise ValueError("x must have an axis; write x[None]")
     if not like.values.size or not np.isfinite(like.values).all():
         raise ValueError("x must have elements, and only finite ones")
-    return like
+    return replace(like, layout=like.backend.layout(x))
 
 
 def _is_table(format: Any) -> bool:

@@ -36,9 +36,12 @@ class Inputs:
         sizes = 4.0 ** rng.permutation(np.arange(blocks.count) % 7 - 2).reshape(blocks.grid)
         yield "blocks of very different sizes", self.random() * blocks.spread(sizes)
         # The largest mantissas overflow under a scale that was rounded down to a power of two.
-        yield "very large values", self._up_to(_LARGE)
+        yield "very large values", self._up_to(self._held(_LARGE))
         yield "maxima just under a power of two", self._up_to(7.96875)
-        yield "very small values", self._up_to(_SMALL_IN_FLOAT16 if self._first.dtype is FLOAT16 else _SMALL)
+        yield (
+            "very small values",
+            self._up_to(self._held(_SMALL_IN_FLOAT16 if self._first.dtype is FLOAT16 else _SMALL)),
+        )
         levels = self._first.levels
         steps = np.diff(levels)
         for ends in self._exact_ends():
@@ -61,6 +64,14 @@ class Inputs:
         values = self.random(shape)
         values[..., -1] = _OUTLIER
         return values
+
+    def _held(self, largest: float) -> float:
+        """The nearest maximum whose scale is a normal number in the scales' dtype."""
+        dtype, top = self._first.scale_dtype, self._first.levels[-1]
+        if not dtype.inexact:
+            return largest
+        least = min(4 * top * dtype.smallest_normal, 1.0)
+        return float(min(max(largest, least), top * dtype.largest / 4))
 
     def _up_to(self, largest: float) -> Array:
         blocks, values = self._first.blocks, self.random()

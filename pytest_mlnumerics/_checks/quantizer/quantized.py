@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..._backends import NUMPY, owner
-from ..._core.dtypes import FLOAT32, Array, DType, as_dtype, coarser
+from ..._core.dtypes import FLOAT16, FLOAT32, Array, DType, as_dtype, coarser
 from ..._core.exceptions import call_user
+from ..._core.layouts import Layout
 from ..._numerics.grids import Blocks, nearest
 from ..._run.checking import work_done
 from ..._run.leaves import Leaf
@@ -34,6 +35,8 @@ class Quantized:
     dtype: DType  # of x
     scale_dtype: DType
     value_dtype: DType
+    offsets: Array | None = None  # as they were returned, if the zero points stem from them
+    offset_dtype: DType = FLOAT32
 
     @functools.cached_property
     def quotients(self) -> Array:
@@ -69,7 +72,12 @@ class Quantized:
     def slack(self) -> Array:
         """How far rounding may move each target."""
         slack: Array = self.blocks.spread(self.quotient_error) * np.abs(self.quotients)
-        return slack if self.zero_points is None else slack + self.arithmetic.eps / 2 * np.abs(self.targets)
+        if self.zero_points is None:
+            return slack
+        # A zero point that is no whole number stems from a minimum, which was rounded when it was stored.
+        eps = coarser(self.arithmetic, self.offset_dtype).eps
+        of_minimum = eps * np.abs(self.zero_points) * (self.zero_points % 1 != 0)
+        return slack + self.arithmetic.eps / 2 * np.abs(self.targets) + self.blocks.spread(of_minimum)
 
     @functools.cached_property
     def chosen(self) -> Array:
@@ -83,12 +91,14 @@ class Quantizer:
     like: Leaf
     block: int | tuple[int, ...] | None
     levels: Array
+    has_offsets: bool  # whether a third result is added to the scaled values, or is a zero point
+    scale_dtype: DType | None = None  # if the scales are known to be rounded to less than they are returned in
 
-    def __call__(self, x: Array) -> Quantized:
+    def __call__(self, x: Array, layout: Layout | None = None) -> Quantized:
         __tracebackhide__ = True
         x, blocks = self.like.dtype.store(x), Blocks.of(x.shape, self.block)
         work_done["calls"] += 1
-        returned = call_user(self.function, self.like.array(self.like.backend, x))
+        returned = call_user(self.function, self.like.array(self.like.backend, x, None, layout))
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             what = f"{len(returned)} results" if isinstance(returned, tuple | list) else type(returned).__name__
             raise WrongShapes(f"quantize must return (values, scales) or (values, scales, zero_points), not {what}")
@@ -96,10 +106,26 @@ class Quantizer:
         if values.shape != x.shape:
             raise WrongShapes(f"the values must be unpacked, in x's shape {x.shape}, and have shape {values.shape}")
         scales, scale_dtype = _per_block("scales", returned[1], blocks)
-        has_zero_points = len(returned) == 3 and returned[2] is not None
-        zero_points = _per_block("zero_points", returned[2], blocks)[0] if has_zero_points else None
-        dtypes = self.like.dtype, scale_dtype, value_dtype
-        return Quantized(x.astype(np.float64), values, scales, zero_points, blocks, self.levels, *dtypes)
+        dtypes = self.like.dtype, self.scale_dtype or scale_dtype, value_dtype
+        quantized = Quantized(x.astype(np.float64), values, scales, None, blocks, self.levels, *dtypes)
+        if len(returned) == 2 or returned[2] is None:
+            if self.has_offsets:
+                raise WrongShapes("with affine='offset', quantize must return (values, scales, offsets)")
+            return quantized
+        third, dtype = _per_block("zero_points", returned[2], blocks)
+        if not self.has_offsets:
+            return replace(quantized, zero_points=third)
+        zero_points = np.where(scales == 0, 0 * third, -third / scales)
+        return replace(quantized, zero_points=zero_points, offsets=third, offset_dtype=coarser(dtype, FLOAT32))
+
+
+def rounded_to(quantized: Quantized) -> DType | None:
+    """Scales that were rounded to 16 bits may be returned in more. A power of two fits any dtype, and shows nothing."""
+    scales = quantized.scales
+    if quantized.scale_dtype.eps > FLOAT32.eps or not (np.abs(np.frexp(scales)[0]) * 16 % 1).any():
+        return None
+    holding = (dtype for dtype in (as_dtype("bfloat16"), FLOAT16) if np.array_equal(dtype.round(scales), scales))
+    return next(holding, None)
 
 
 def _read(array: Any) -> tuple[Array, DType]:

@@ -11,11 +11,7 @@ from ..._core.dtypes import Array, as_dtype
 from ..._numerics.grids import nearest, neighbours
 from ..._report.words.quantizer import Rule
 from .quantized import Quantized
-
-# The MX rules leave a block's maximum between 2/7 and 4/3 of its scale times the top level.
-_LEAST_USED, _MOST_USED = 0.25, 1.34
-FLOOR = 4e-3  # of the range that a scale covers. The usual floors of a block's maximum lie from 1e-12 to 1/512
-_SCALE_FORMAT = as_dtype("float8_e4m3fn")  # NVFP4 keeps its scales within this
+from .scales import Expectation, unsuitable
 
 
 class Breach(NamedTuple):
@@ -23,13 +19,10 @@ class Breach(NamedTuple):
     where: Array  # a mask over the elements
 
 
-def first_breach(quantized: Quantized, rounding: str, *, has_own_scales: bool) -> Breach | None:
-    """A quantiser with fixed scales is not asked for ones that suit an input of ours."""
+def first_breach(quantized: Quantized, rounding: str, expectation: Expectation) -> Breach | None:
     blocks = quantized.blocks
     points = 0 if quantized.zero_points is None else quantized.zero_points
-    of_blocks = {Rule.FINITE_SCALE: ~np.isfinite(quantized.scales + points)} | (
-        _unsuitable(quantized) if has_own_scales else {}
-    )
+    of_blocks = {Rule.FINITE_SCALE: ~np.isfinite(quantized.scales + points)} | unsuitable(quantized, expectation)
     for rule, where in of_blocks.items():
         if where.any():
             return Breach(rule, blocks.spread(where))
@@ -81,27 +74,3 @@ def _table_error(quantized: Quantized) -> float:
     """A dtype's levels are exact. Those of a table are rounded to the dtype that holds them."""
     is_exact = np.array_equal(as_dtype("bfloat16").round(quantized.levels), quantized.levels)
     return 0.0 if is_exact else max(quantized.value_dtype.eps, as_dtype("float32").eps)
-
-
-def _unsuitable(quantized: Quantized) -> dict[Rule, Array]:
-    blocks, (low, high), scales = quantized.blocks, quantized.levels[[0, -1]], np.abs(quantized.scales)
-    half = (high - low) / 2 if low < 0 or quantized.zero_points is not None else high
-    largest = blocks.reduced(np.maximum, np.abs(quantized.x))
-    over = blocks.reduced(np.maximum, quantized.targets) - high, low - blocks.reduced(np.minimum, quantized.targets)
-    is_tiny = (largest <= FLOOR) & (scales < max(quantized.scale_dtype.smallest_normal, 1e-300))  # it has underflowed
-    is_clipped = (np.maximum(*over) > (_MOST_USED - 1) * half) | ((scales == 0) & (largest > 0))
-    is_floor = (scales * half <= FLOOR) | (
-        scales <= scales.max() * _SCALE_FORMAT.smallest_normal / _SCALE_FORMAT.largest * 1.01
-    )
-    is_floor |= np.isin(scales, (quantized.dtype.eps, _SCALE_FORMAT.smallest_normal, _SCALE_FORMAT.subnormal))
-    breaches = {
-        Rule.LARGE_ENOUGH: is_clipped & ~is_tiny & (scales != _SCALE_FORMAT.largest),
-        Rule.SMALL_ENOUGH: (largest > 0) & (largest < _LEAST_USED * scales * half) & ~is_floor,
-    }
-    if quantized.zero_points is not None:
-        # The range that the scale leaves out may be cut from either end, and the zero point is rounded by half a step.
-        allowed = np.maximum(over[0] + over[1], 0) + np.diff(quantized.levels).max() / 2
-        allowed = allowed + blocks.reduced(np.maximum, quantized.slack)
-        is_symmetric = np.abs(quantized.zero_points - (low + high) / 2) <= 0.5
-        breaches[Rule.CENTRED] = (np.maximum(*over) > allowed) & ~is_symmetric & ~is_tiny
-    return breaches

@@ -7,8 +7,9 @@ class Rule(Wording):
     """Each rule that a quantiser must keep, worded as its breach."""
 
     FINITE_SCALE = "a scale or a zero point is not finite"
+    NOT_ERASED = "a scale is zero, so its block is lost"
     LARGE_ENOUGH = "a scale is too small for its block, whose largest elements are clipped"
-    SMALL_ENOUGH = "a scale is too large for its block, which uses under a quarter of the levels' range"
+    SMALL_ENOUGH = "a scale is too large for its block, which leaves levels unused"
     CENTRED = "a zero point clips one end of its block, and leaves room at the other"
     FINITE_VALUE = "a value is not finite"
     A_LEVEL = "a value is no level of the format"
@@ -52,10 +53,16 @@ class Cause(Wording):
     ZERO_POINT = "the zero point is off by one, or is clamped in a block that does not reach zero"
     SCALE_FOR_FN = "the scale is for float8_e4m3fn, whose top level is 448. This format's is 240"
     SIGNED_MAXIMUM = "the maximum is taken with its sign, or over only a part of the block"
-    PARTIAL_MAXIMUM = "the maximum is taken over only a part of the block"
-    LARGE_SCALE = (
-        "the scale is from a larger block than block= says, has a high floor, or is returned as its reciprocal"
+    PARTIAL_MAXIMUM = (
+        "the maximum is taken over only a part of the block, or divided by more than the top level. If the scale is"
+        " searched for, pass scales='searched'"
     )
+    LARGE_SCALE = (
+        "the scale is for another top level, is from a larger block than block= says, has a high floor, or is returned"
+        " as its reciprocal. If it is searched for, pass scales='searched'"
+    )
+    HIGH_FLOOR = "the block's maximum is under a floor, or its scale underflows"
+    SAME_SCALES = "the scales are the same for other inputs. Are they kept from the first call?"
     OVERFLOW = "the cast overflows. Clamp to the format's range before it"
     CODES = "the values are codes or indices, or of another format. Return the levels that they stand for"
     TIES = "ties go away from zero or upward. If that is meant, pass rounding='nearest'"
