@@ -31,6 +31,7 @@ nav:
       - Check against a reference: reference.md
       - Declare a whole suite: suites.md
       - Check memory and layouts: contract.md
+      - Check compilation and vmap: transforms.md
       - Test a Triton kernel: triton.md
       - Test sequences: sequences.md
       - Test several ranks: ranks.md

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ._core.results import CheckResult
     from ._core.tolerances import Tolerance
     from ._ranks.adapter import on_ranks
-    from ._suites.transforms import check_transforms
+    from ._suites.transforms.checks import check_transforms
     from .plugin.decorators import (
         requires,
         requires_amp,
@@ -113,7 +113,7 @@ _HOMES = {
     "_ranks.adapter": ("on_ranks",),
     "_checks.quantizer.checks": ("check_quantizer",),
     "_core.results": ("CheckResult",),
-    "_suites.transforms": ("check_transforms",),
+    "_suites.transforms.checks": ("check_transforms",),
     "plugin.op_suite": ("op_suite",),
     "plugin.decorators": tuple(name for name in __all__ if name.startswith("requires")),
 }

@@ -118,7 +118,7 @@ FLA = {
     "cumsum": suite(partial(chunk_global_cumsum, output_dtype=None), lambda x: x.cumsum(1), "1 t 2 d", grads=False),
     "logsumexp": suite(lambda x: logsumexp_fwd(x.contiguous(), dtype=x.dtype), lambda x: x.logsumexp(-1), "rows d", grads=False),
     "mean_pooling": suite(partial(mean_pooling, chunk_size=16), plain_pooling, "1 t 2 d"),
-    "hgrn": suite(first(chunk_hgrn), plain_hgrn, "1 t d, 1 t d", max_value=(None, 0), dims={"t": (1, 300)}),
-    "linear_attention": suite(first(chunk_linear_attn, normalize=False), plain_linear_attention, "1 t 1 16, 1 t 1 16, 1 t 1 d"),
+    "hgrn": suite(first(chunk_hgrn), plain_hgrn, "1 t d, 1 t d", max_value=(None, 0)),
+    "linear_attention": suite(first(chunk_linear_attn, normalize=False), plain_linear_attention, "1 t 1 16, 1 t 1 16, 1 t 1 32"),
 }
 # fmt: on

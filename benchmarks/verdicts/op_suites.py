@@ -7,6 +7,7 @@ compiling takes most of a minute for each op.
 """
 
 import itertools
+import re
 from functools import partial
 
 from pytest_mlnumerics import op_suite
@@ -19,6 +20,7 @@ from ..subjects.backward_ops import BUGS, OPS, plain_op, torch_op
 from ..subjects.library_ops import IN_JAX, IN_TORCH
 
 SEEDS = 10
+LOSSY_TESTS = r"test_(reference|grads)\[cpu-bfloat16"
 KERNELS = {
     "Triton": (faulty_kernels.in_triton, faulty_kernels.IN_TRITON),
     "C": (faulty_kernels.in_c, faulty_kernels.IN_C),
@@ -49,12 +51,16 @@ def groups():
 
 def tables(outcomes):
     ran = [outcome for outcome in outcomes if outcome.verdict != "skipped"]
+    # It loses digits, in plain torch too, and so does not count as right.
+    lossy = [x for x in ran if x.group[:3] == ("right", "torch", "layer_norm") and re.search(LOSSY_TESTS, x.case[0])]
+    ran = [outcome for outcome in ran if outcome not in lossy]
     ops = f"{len(IN_TORCH) + len(IN_JAX)} ops and layers of torch and JAX, in float32 and bfloat16, on {SEEDS} seeds"
     faults = "the faults of `gradients` and `contract`, in the tests that should find them, on one seed"
     return {
         "op suites": [
             ["declared", "red tests"],
             [ops, count_of(FAIL, verdicts(ran, PASS))],
+            ["the gradients of torch's `layer_norm` in bfloat16", count_of(FAIL, verdicts(lossy, PASS))],
             [faults, count_of(FAIL, verdicts(ran, FAIL))],
         ]
     }

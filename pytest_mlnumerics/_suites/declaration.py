@@ -29,7 +29,7 @@ from .._strategies.sizes import parse_signature
 from .examples import Examples
 from .reach import Reach
 from .schedule import EFFORTS, Schedule
-from .transforms import check_transforms
+from .transforms.checks import check_transforms
 from .trials import Trials
 
 _CLOSENESS = tuple(name for name in inspect.signature(make_options).parameters if name != "check_device")

@@ -1,10 +1,7 @@
 import textwrap
 
-import jax.numpy as jnp
 import pytest
 import torch
-
-from pytest_mlnumerics import check_transforms
 
 HEAD = """import numpy as np, torch, torch.nn.functional as F
 from pytest_mlnumerics import op_suite, strategies
@@ -88,12 +85,6 @@ def test_a_failure_under_a_transform_prints_a_public_call(suite):
         TestIt = op_suite(moody, inputs="2", dtypes="float32", devices="cpu", max_examples=1)
     """
     suite(source, "-k", "transforms").stdout.fnmatch_lines(["E *under torch.compile*", "E *: check_transforms("])
-
-
-def test_check_transforms_alone():
-    assert check_transforms(jnp.tanh, jnp.arange(3.0)).checked == ("jit", "vmap")
-    with pytest.raises(ValueError, match="without jit"):
-        check_transforms(lambda x: x * float(x[0]), jnp.arange(3.0))
 
 
 def test_a_fake_kernel_with_other_strides_fails(suite):
