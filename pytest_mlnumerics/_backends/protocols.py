@@ -283,6 +283,18 @@ class State:
         """Note the global random state."""
         return Randomness(lambda: None, lambda: False)
 
+    def new_draws(self) -> Draws | None:
+        """None if a seed or a key is all that two runs need to share."""
+        return None
+
+    def uses_tf32(self, device: str) -> bool:
+        """Whether float32 matmuls there may have rounded to TF32 in the running check."""
+        return False
+
+    def without_erratic_tf32(self) -> AbstractContextManager[Any]:
+        """Switch off the TF32 that the platform uses by default for only some layouts and sizes."""
+        return contextlib.nullcontext()
+
     def may_interpret(self) -> bool:
         """Whether a function may run a kernel under Triton's interpreter."""
         return False
@@ -294,6 +306,25 @@ class State:
     def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:
         """The settings that a check needs so far. Each is applied once."""
         return []
+
+
+class Draws(ABC):
+    """The random draws of one run."""
+
+    @abstractmethod
+    def recording(self) -> AbstractContextManager[None]:
+        """Around that run."""
+
+    @abstractmethod
+    def given(self) -> AbstractContextManager[None]:
+        """Around another run, which gets these draws in place of its own, as far as they fit."""
+
+    @abstractmethod
+    def are_those_of(self, other: Draws) -> bool: ...
+
+    @abstractmethod
+    def why_unfit_for(self, other: Draws) -> str | None:
+        """Why the run that made `other` would still draw in another way, if it would."""
 
 
 class Randomness(NamedTuple):

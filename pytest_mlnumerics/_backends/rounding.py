@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, coarser
+from .._core.dtypes import FLOAT16, FLOAT32, FLOAT64, TF32, DType, coarser
 from .operators import Family
 
 if TYPE_CHECKING:
@@ -30,6 +30,11 @@ _BEYOND_FLOAT32 = (1 << 29) - 1  # a value with any of these bits lies on float6
 def noise_of(dtype: DType) -> float:
     """The largest relative move of a value in `dtype`."""
     return _FLOAT64_NOISE if dtype.eps <= FLOAT64.eps else max(_NOISE * dtype.eps, _FLOAT32_NOISE)
+
+
+def truncates_tf32(seed: int) -> bool:
+    """cuBLAS rounds the operands of a matmul to TF32, and `tl.dot` drops their low bits. Samples do each in turn."""
+    return seed % 4 >= 2
 
 
 class Role(enum.Enum):
@@ -106,6 +111,8 @@ class Rounding:
         is_rounded_already = site.role in (Role.INPUT, Role.FACTOR) and dtype.eps <= site.dtype.eps
         if is_rounded_already:
             return None
+        if dtype is TF32 and truncates_tf32(self.seed):
+            return Grid(Grid.of(TF32, 0).step)
         if dtype.eps <= FLOAT32.eps:
             return Grid.of(dtype, _FLOAT32_SPREAD if dtype is FLOAT32 else _FLOAT64_SPREAD)
         # A kernel that rounds where this function does not rounds other values, which may lie further from the grid.

@@ -93,7 +93,8 @@ class Margin:
 def _is_same_memory(actual: Any, expected: Any) -> bool:
     """Arrays that nothing can write, as JAX's, are left out: for those, the same memory proves that nothing changed."""
     if isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray):
-        return actual.flags.writeable and actual.__array_interface__ == expected.__array_interface__
+        # In this order, since NumPy may warn when it is asked whether a broadcast array is writeable.
+        return actual.__array_interface__ == expected.__array_interface__ and actual.flags.writeable
     if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray):
         return False
     first, second = ((x.data_ptr(), x.stride(), x.dtype, x.device) for x in (actual, expected))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .errors import DeviceFault
 from .scope import PACKAGE
 
 _T = TypeVar("_T")
@@ -21,6 +22,8 @@ _DEVICE_FAULT = re.compile(
     r"\b(CUDA|HIP)( error|_ERROR_)|Triton Error \[(CUDA|HIP)\]|device-side assert|illegal (memory access|instruction)"
     r"|misaligned address|_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)|DEVICE_LOST|NCCL error"
 )
+# These come under the same headings, but nothing has run, and the device still works.
+_DECLINED = re.compile(r"NOT_SUPPORTED|invalid (configuration )?argument|too many resources requested|INVALID_VALUE")
 
 
 def call_user(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
@@ -36,9 +39,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_device_fault(error: BaseException) -> bool:
     """After one of these, every later call on the device raises too."""
+    if isinstance(error, DeviceFault):
+        return True
     if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return False
-    is_declined = "NOT_SUPPORTED" in str(error)  # how cuBLAS declines a dtype, under the heading "CUDA error"
+    is_declined = bool(_DECLINED.search(str(error)))
     return not is_declined and (type(error).__name__ == "AcceleratorError" or bool(_DEVICE_FAULT.search(str(error))))
 
 

@@ -62,7 +62,10 @@ class FarLayout(Layout):
     def fill(self, values: Array) -> Array:
         """Only the pages that hold an element take memory."""
         flags = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE} if sys.platform == "linux" else {}
-        buffer = np.frombuffer(mmap.mmap(-1, self.span * values.itemsize, **flags), values.dtype)
+        try:
+            buffer = np.frombuffer(mmap.mmap(-1, self.span * values.itemsize, **flags), values.dtype)
+        except OSError as error:  # as on Windows, under `ulimit -v`, or without overcommit
+            raise MemoryError(f"no address space: {error}") from error
         self.view(buffer)[...] = values
         return buffer
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .._backends.rounding import Rounding
 from .._core.dtypes import FLOAT32, TF32, coarser
 from .pairs import Comparison
+from .repeats import add_repeats
 from .sampling import Budgets
 from .truth import Truth
 
@@ -23,6 +24,11 @@ def sample_own_noise(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
     if comparison.pair.shifts_positions:
         rounding = replace(rounding, moves_constants=truth.side.constants)
     truth.sampler.fill(budgets, lambda keys, seed: truth.as_stored(truth.sample(keys, replace(rounding, seed=seed))))
+
+    # A wide run has no such noise, so then it is the narrow one that is repeated.
+    pair = comparison.pair
+    run = pair.expected.run if comparison.is_symmetric else pair.actual.run
+    add_repeats(budgets, run, truth.leaves, truth.sampler)
 
 
 def _rounding(comparison: Comparison) -> Rounding:

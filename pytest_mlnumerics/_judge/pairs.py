@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype, coarser
+from .. import _backends
+from .._core.dtypes import FLOAT32, FLOAT64, TF32, DType, as_dtype, coarser
 from .._core.keys import Key
 from .._core.messages import Message
 from .._core.tolerances import Tolerance, amount_for, default_rtol, resolve
@@ -90,7 +91,15 @@ class Comparison:
             return coarser(autocast, precision or autocast)
         if precision and self.is_symmetric and precision.eps <= self.working_dtype.eps:
             return None  # the expected side rounds that much by itself
-        return precision
+        return precision or (TF32 if self._is_tf32_the_platforms() else None)
+
+    def _is_tf32_the_platforms(self) -> bool:
+        """Only `check_reference` asks whether a function is as precise as its dtype promises."""
+        if self.policy.has_reference or self.working_dtype.part is not FLOAT32:
+            return False
+        program = self.pair.actual.run.program
+        devices = {leaf.device or "cpu" for leaf in (*program.leaves, *self.pair.actual.values())}
+        return any(map(_backends.state(program.framework).uses_tf32, devices))
 
     @property
     def accumulator(self) -> DType:

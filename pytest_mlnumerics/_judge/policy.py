@@ -34,6 +34,7 @@ class Policy:
     rtol: Amount = None
     atol: Amount = None
 
+    has_reference: bool = False  # whether the caller has given one, or else the function is compared with itself
     doubts_tails: bool = False  # whether digits that are lost in a function's tail are inconclusive, and not wrong
 
 

@@ -12,6 +12,7 @@ from .._core.dtypes import FLOAT32, TF32, DType, as_dtype, coarser
 from .._core.keys import Key
 from .budget import Budget
 from .pairs import Comparison
+from .repeats import add_repeats
 from .sampling import Budgets, Sample, Series
 from .truth import Truth
 
@@ -40,6 +41,9 @@ def sample_precision(budgets: Budgets, comparison: Comparison, truth: Truth) -> 
         moves_constants=truth.side.constants if comparison.pair.shifts_positions else frozenset(),
     )
     missing = sampler.fill(budgets, _series(truth, as_recorded))
+    if varying := {key: budget for key, budget in missing.items() if truth.side.may_vary(key)}:
+        add_repeats(varying, truth.side.results.run, truth.as_stored(truth.leaves), sampler)
+        missing = {key: budget for key, budget in missing.items() if budget.misses()}
 
     imprecise = set()
     for key, budget in missing.items():

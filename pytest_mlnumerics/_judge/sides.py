@@ -35,6 +35,10 @@ class Side:
         recording = self._recordings[key]
         return recording.gap if key in self._reproduced and key not in self._unreplayable else Gap.KERNEL
 
+    def may_vary(self, key: Key) -> bool:
+        """Whether this result may differ from run to run. A record that repeats it bit for bit rules that out."""
+        return self.gap(key) is not None or bool(self._recordings[key].scatter.get(key))
+
     def has_record(self, key: Key) -> bool:
         recording = self._recordings[key]
         return recording.record is not None and key in recording.real and key not in self._unreplayable

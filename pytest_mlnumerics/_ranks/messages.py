@@ -20,7 +20,7 @@ import numpy as np
 
 from .._backends.torch import distributed
 from .._core import scope
-from .._core.exceptions import call_user, described
+from .._core.exceptions import call_user, described, is_device_fault
 
 _OUTCOMES = ("skip", "xfail", "fail")  # pytest's functions that end a test. Their exceptions cannot be pickled
 
@@ -81,6 +81,7 @@ class Failure:
     message: str
     traceback: str
     lines: list[tuple[str, int]]
+    is_device_fault: bool  # after which its process is of no more use
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -95,7 +96,8 @@ class Failure:
         report = traceback.TracebackException.from_exception(error)
         report.stack = traceback.StackSummary.from_list(frames)
         chained = "".join(report.format())
-        return cls(outcome, forms, str(error), chained.removesuffix("".join(report.format_exception_only())), lines)
+        text = chained.removesuffix("".join(report.format_exception_only()))
+        return cls(outcome, forms, str(error), text, lines, is_device_fault(error))
 
     @property
     def is_skip(self) -> bool:

@@ -23,6 +23,8 @@ def run_on_ranks(call_for: Callable[[int], Call], size: int, timeout: float, *, 
         replies = _run_here(call_for(group[0]), group[0], timeout)
     elif group and (scope.current.rank is not None or "TORCHELASTIC_RUN_ID" in os.environ):
         raise SkipTest(f"needs {size} ranks; found that this process is one of {group[1]}")
+    elif os.name != "posix":
+        raise SkipTest("needs Linux or macOS to start ranks; on Windows, run the tests under torchrun")
     else:
         cards = requirement("cuda", (), {"count": size, "framework": "torch"})
         if on_cuda and (problem := cards.problem(machine.current)):

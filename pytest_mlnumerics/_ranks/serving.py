@@ -40,8 +40,9 @@ def serve(connection: Connection, store: str, rank: int, size: int, *, on_cuda: 
             warnings.simplefilter("default")
             reply = _run(call, around)
         reply.warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]
-        reply.randomness, reply.findings = Randomness.current(on_cuda=on_cuda), running.findings()
-        if first and (progress := distributed.group_progress()) and progress[0] == first[0]:
+        is_broken = reply.failure is not None and reply.failure.is_device_fault
+        reply.randomness, reply.findings = Randomness.current(on_cuda=on_cuda and not is_broken), running.findings()
+        if first and not is_broken and (progress := distributed.group_progress()) and progress[0] == first[0]:
             reply.progress = progress[1:]
         sys.stdout.flush()
         connection.send_bytes(packed_reply(reply))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
+from .. import _backends
 from .._compare.engine import apply_rule
 from .._compare.margin import Margin
 from .._core import scope
@@ -39,6 +40,8 @@ class checking:
 
     def __enter__(self) -> Report:
         self._running.enter_context(running_check(word(self._policy.title)))
+        for name in () if self._policy.has_reference or self._policy.precision else _backends.loaded():
+            self._running.enter_context(_backends.state(name).without_erratic_tf32())
         return self._report
 
     def __exit__(

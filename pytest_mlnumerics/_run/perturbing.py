@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._backends.rounding import noise_of
+from .._backends.rounding import noise_of, truncates_tf32
 from .._core.dtypes import FLOAT32, FLOAT64, TF32, Array, DType, widen
 from .leaves import Leaf
 from .runs import Run
+
+_BEYOND_TF32 = np.int32(0x1FFF)  # the bits of a float32
 
 
 def with_noise(run: Run, dtype: DType, seed: int, *, moves_zeros: bool = False) -> Run:
@@ -27,6 +29,8 @@ def with_noise(run: Run, dtype: DType, seed: int, *, moves_zeros: bool = False) 
         noise = noise_of(dtype if is_16_bit or dtype.eps <= leaf.dtype.eps else leaf.dtype)
         values = leaf.dtype.in_precision(FLOAT32 if noise > FLOAT32.eps else FLOAT64).store(leaf.values)
         moved = _moved(values, noise, rng)
+        if dtype is TF32 and truncates_tf32(seed) and moved.dtype == np.float32:
+            moved = (np.array(values).view(np.int32) & ~_BEYOND_TF32).view(np.float32)
         if moves_zeros and (zeros := values == 0).any():
             lowest = -1 if (values.real < 0).any() else 0  # an array without negative values gets none
             moved[zeros] = noise * rng.uniform(lowest, 1, zeros.sum())

@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends import NUMPY, argument_trees, output_trees, owner
-from .._backends.protocols import Arrays, Autodiff, Module, Randomness
+from .._backends.protocols import Arrays, Autodiff, Draws, Module, Randomness
 from .._core.dtypes import FLOAT64, Array, DType
 from .._core.errors import DeviceFault
 from .._core.exceptions import call_user, is_device_fault
@@ -69,6 +69,7 @@ class Program:
     region: Region | None = None  # around the forward pass
     output_names: Mapping[str, str] = field(default_factory=dict)  # those of the program that this is compared with
     held: tuple[Any, ...] = ()  # further functions that a run calls, and modules that it reaches
+    draws: Draws | None = None  # those of the program that this is compared with, which it gets in place of its own
 
     @property
     def arrays(self) -> Arrays:
@@ -144,7 +145,8 @@ class Program:
         try:
             with wide, self.autodiff.enabled() if differentiated else contextlib.nullcontext():
                 self.snapshot.protect()
-                yield
+                with self.draws.given() if self.draws else contextlib.nullcontext():
+                    yield
         except RuntimeError as error:
             if not is_device_fault(error):
                 raise

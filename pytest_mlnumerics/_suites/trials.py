@@ -10,6 +10,15 @@ from typing import Any
 import hypothesis
 from hypothesis import strategies as st
 
+from .._core.exceptions import is_device_fault
+
+
+class _StopDrawing(BaseException):
+    """After a device fault every example fails, so Hypothesis would shrink to one that is innocent."""
+
+    def __init__(self, fault: Exception) -> None:
+        self.fault = fault
+
 
 @dataclass(frozen=True)
 class Trials:
@@ -36,7 +45,12 @@ class Trials:
 
         def example(**call: Any) -> None:
             __tracebackhide__ = True
-            check(**call)
+            try:
+                check(**call)
+            except Exception as error:
+                if not is_device_fault(error):
+                    raise
+                raise _StopDrawing(error) from None
 
         # Hypothesis prints a failure as a call of this function, which is then the call that reproduces it.
         example.__name__ = example.__qualname__ = self.name
@@ -50,6 +64,8 @@ class Trials:
         )
         try:
             configured(drawn(example))()
+        except _StopDrawing as stop:
+            raise stop.fault from stop.fault.__cause__
         except AssertionError as error:
             raise error.with_traceback(_below_the_suite(error)) from error.__cause__
 

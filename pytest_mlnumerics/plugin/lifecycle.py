@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -57,6 +58,10 @@ def pytest_plugin_registered(plugin: object) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # before any test makes a tensor on "cuda", which would be card 0 for all
+        from .._backends.torch.distributed import take_own_card
+
+        take_own_card()
     if config.stash[SHARED].required:
         from .requires import checked_names
 

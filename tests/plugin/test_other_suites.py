@@ -93,7 +93,7 @@ def test_markers_beside_optimizers_given_methods_and_frozen_flags(run):
         def frozen():
             torch.backends.disable_global_flags()
             yield
-            vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True
+            torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
         @pytest.mark.tf32(False)
         def test_tf32(frozen):

@@ -37,6 +37,10 @@ class JaxState(State):
         traced = attempt(call_user, jax.make_jaxpr(function), arrays)
         return not isinstance(traced, Unsupported) and "random_bits" in str(traced)
 
+    def uses_tf32(self, device: str) -> bool:
+        is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
+        return device.startswith("cuda") and not is_exact
+
     def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:
         return [_allowing_transfers]
 

@@ -6,8 +6,10 @@ import contextlib
 import datetime
 import functools
 import io
+import marshal
 import os
 import pickle
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +33,18 @@ def start_group(store: str, rank: int, size: int, *, on_cuda: bool) -> None:
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=_NEVER)
 
 
+def take_own_card() -> bool:
+    """Under torchrun, if each process can have one."""
+    has_cards = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if has_cards:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return has_cards
+
+
 def existing_group(timeout: float) -> tuple[int, int] | None:
     """This process's rank and the world size, if it is one of a group. Under torchrun it joins the launcher's."""
     if not dist.is_initialized() and dist.is_torchelastic_launched():
-        on_cuda = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-        if on_cuda:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        on_cuda = take_own_card()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_cuda else "gloo", timeout=datetime.timedelta(seconds=timeout)
         )
@@ -90,9 +98,21 @@ def shard(tensor: torch.Tensor, axis: int, rank: int, size: int) -> torch.Tensor
     return tensor.detach().tensor_split(size, axis)[rank].contiguous().clone().requires_grad_(tensor.requires_grad)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle may drop the file name of a function's code, by which a failure on a rank is located."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # each rank runs the same Python
+        return super().reducer_override(value)
+
+
+_PICKLING = types.SimpleNamespace(Pickler=_Pickler, dump=cloudpickle.dump, __name__="cloudpickle")
+
+
 def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    torch.save(value, buffer, pickle_module=_PICKLING, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 
@@ -140,8 +160,10 @@ class Settings:
     def applied(self) -> Iterator[None]:
         """Each is set, whatever an earlier call has left."""
         torch.set_default_dtype(self.default_dtype)
-        torch.set_default_device(None if self.default_device == "cpu" else self.default_device)
-        if self.deterministic != Settings.current().deterministic:  # setting it imports Inductor
+        current = Settings.current()
+        if self.default_device != current.default_device:
+            torch.set_default_device(None if self.default_device == "cpu" else self.default_device)
+        if self.deterministic != current.deterministic:  # setting it imports Inductor
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         torch.set_float32_matmul_precision(self.matmul_precision)
         torch.backends.cudnn.allow_tf32 = self.cudnn_tf32

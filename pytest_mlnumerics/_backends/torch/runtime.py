@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..._core.dtypes import FLOAT64, DType
-from ..._core.private import convenience
 from ..protocols import Device, Runtime
+from . import tf32
 from .arrays import ARRAYS
 
 _OPENING = 120  # seconds. A driver that hangs must not hang the test run
@@ -91,37 +91,8 @@ class TorchRuntime(Runtime):
         finally:
             torch.set_default_dtype(before)
 
-    @contextlib.contextmanager
-    def tf32(self, enabled: bool) -> Iterator[None]:
-        backends: Any = torch.backends
-        matmul, cudnn = backends.cuda.matmul, backends.cudnn
-        # torch has an older and a newer set of switches, and the older getters raise when the two disagree.
-        # So set the older, which moves both, and put the newer back last.
-        newer = [matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul] if hasattr(cudnn, "conv") else []
-        with contextlib.ExitStack() as undo:
-            for switch in newer:
-                undo.callback(_set_flag, switch, "fp32_precision", switch.fp32_precision)
-            before = "highest", True
-            with contextlib.suppress(RuntimeError):
-                before = torch.get_float32_matmul_precision(), before[1]
-            with contextlib.suppress(RuntimeError):
-                before = before[0], cudnn.allow_tf32
-            undo.callback(torch.set_float32_matmul_precision, before[0])
-            undo.callback(_set_flag, cudnn, "allow_tf32", before[1])
-            torch.set_float32_matmul_precision("high" if enabled else "highest")
-            _set_flag(cudnn, "allow_tf32", enabled)
-            for switch in newer[1:3]:
-                _set_flag(switch, "fp32_precision", "tf32" if enabled else "ieee")
-            yield
-
-
-def _set_flag(holder: Any, name: str, value: Any) -> None:
-    """torch's own test utilities freeze these flags when they are imported."""
-    with contextlib.ExitStack() as thawed:
-        with convenience("switch TF32 beside torch's test utilities"):
-            thawed.enter_context(vars(torch.backends.m)["__allow_nonbracketed_mutation"]())  # type: ignore[attr-defined]
-        with contextlib.suppress(RuntimeError) if torch.backends.flags_frozen() else contextlib.nullcontext():
-            setattr(holder, name, value)
+    def tf32(self, enabled: bool) -> AbstractContextManager[Any]:
+        return tf32.switched(enabled)
 
 
 RUNTIME = TorchRuntime()

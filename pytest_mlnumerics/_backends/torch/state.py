@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from ..protocols import Module, Randomness, State
+from ..protocols import Draws, Module, Randomness, State
+from . import tf32
 from .compiling import staying_compiled
 from .interpreter.patching import is_in_use, work_done
 from .modules import TorchModule
+from .shared_draws import TorchDraws
 from .sparse import SparseTensor
 
 
@@ -52,6 +54,15 @@ class TorchState(State):
 
         return Randomness(rewind, lambda: not all(map(torch.equal, read(), states)))
 
+    def new_draws(self) -> Draws:
+        return TorchDraws()
+
+    def uses_tf32(self, device: str) -> bool:
+        return tf32.is_in_use(device)
+
+    def without_erratic_tf32(self) -> AbstractContextManager[Any]:
+        return tf32.without_cudnns_default()
+
     def may_interpret(self) -> bool:
         return is_in_use()
 
@@ -62,6 +73,8 @@ class TorchState(State):
         settings: list[Callable[[], AbstractContextManager[Any]]] = []
         if "torch._dynamo" in sys.modules:
             settings.append(staying_compiled)
+        if "triton" in sys.modules and torch.cuda.is_initialized():
+            settings.append(tf32.noting_triton_kernels)
         if is_in_use():
             from .interpreter.repairs import repaired  # it needs ml_dtypes, which is slow to import
 

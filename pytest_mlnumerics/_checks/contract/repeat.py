@@ -12,6 +12,7 @@ from ..._core.dtypes import Array, largest_finite, widen
 from ..._core.exceptions import Unsupported, attempt
 from ..._core.findings import Stop
 from ..._core.keys import Key, Kind
+from ..._judge.repeats import FIRST_REPEATS, has_a_pattern
 from ..._report.words.contract import Broken, When
 from ..._report.words.skips import Part, Why
 from ..._run.elements import difference
@@ -31,9 +32,16 @@ def check_second_call(contract: Contract) -> None:
     run = contract.run
     with session(run, Guarding(contract.mutates)) as start:
         first = start(run)  # its arrays stay allocated during the second call
-        first.finish()
+        earlier = first.finish()
         second = start(run).finish()
     contract.require_agreement("repeat", When.SECOND_CALL(), second)
+
+    # Samples of the rounding are further calls, and would take a state that each call changes for noise.
+    varying = [key for key, leaf in second.items() if leaf.dtype.inexact and difference(key, leaf, earlier[key])]
+    repeats = [contract.execute(run) for _ in range(FIRST_REPEATS if varying else 0)]
+    if any(has_a_pattern([repeat[key] for repeat in repeats]) for key in varying):
+        without_samples = replace(contract, plain=earlier, policy=replace(contract.policy, factor=0))
+        without_samples.require_agreement("repeat", When.SECOND_CALL(), second)
 
 
 def check_first_call(contract: Contract, first: Results) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,18 @@ from ..._run.runs import Mode, Run
 from .comparison import blaming_f, compare_with_reference
 from .pairing import Pairing
 from .result import ReferenceResult, conclude_comparison, merged
+
+_is_against_itself = contextvars.ContextVar("is_against_itself", default=False)
+
+
+@contextlib.contextmanager
+def against_itself() -> Iterator[None]:
+    """Around a `check_reference` whose two sides are one function."""
+    token = _is_against_itself.set(True)
+    try:
+        yield
+    finally:
+        _is_against_itself.reset(token)
 
 
 def check_reference(
@@ -252,6 +265,7 @@ def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     # Under autocast, lost digits in a tail are a fault of the function's casts.
     doubts_tails = "autocast" not in keywords
     policy = make_policy(check, err_msg=err_msg, closeness=options, doubts_tails=doubts_tails, **keywords)
+    policy = replace(policy, has_reference=check == "check_reference" and not _is_against_itself.get())
 
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
     if is_explicit and (policy.precision or policy.formula_rtol is not None or policy.factor != DEFAULT_FACTOR):

@@ -32,6 +32,7 @@ from ..._run.program import Program
 from ..._run.runner import execute, session
 from ..._run.runs import Mode, Results, Run
 from ..common.backward import name_of, raises_for
+from .draws import doubting_failures, with_draws_of
 from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
 from .reference_runs import ReferenceRuns, run_reference
 
@@ -56,10 +57,16 @@ def compare_with_reference(
 
     def in_mode(plan: Plan, styles: Sequence[CallStyle], mode: Mode) -> Compared:
         __tracebackhide__ = True
-        theirs = first_supported(
-            styles, lambda style: run_reference(plan.first, prepare(reference, style), mode, pairing, policy)
-        )
-        return compare_runs(plan, theirs, pairing, policy)
+
+        def in_style(style: CallStyle) -> tuple[ReferenceRuns, str | None]:
+            __tracebackhide__ = True
+            program, why_other_draws = with_draws_of(plan.first, prepare(reference, style))
+            return run_reference(plan.first, program, mode, pairing, policy), why_other_draws
+
+        theirs, why_other_draws = first_supported(styles, in_style)
+        compared = compare_runs(plan, theirs, pairing, policy)
+        doubting_failures(compared.report, why_other_draws)
+        return compared
 
     autodiff = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy")
     modes = [Mode.REVERSE, Mode.FORWARD]

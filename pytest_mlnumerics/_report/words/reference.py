@@ -4,6 +4,10 @@ from ..._core.messages import Wording
 
 
 class Reference(Wording):
+    OTHER_DRAWS = (
+        "the results differ, but so do the random draws, which the two sides cannot share: {why}. Switch the draws off,"
+        " or pass them in as an argument"
+    )
     STRUCTURE = "{name}: {difference}"
     MUST_MATCH = "{name} must match: {comparison:comparison}"
     SHAPES_DIFFER = "{key}: shapes differ: {ours} and the reference's {theirs}"

@@ -31,15 +31,27 @@ def check_torch_compile(subject: Subject) -> Message | None:
     if why_not := _why_nothing_compiles(subject, torch):
         return why_not
     # With `fallback_random`, dropout draws the mask that it draws eagerly.
-    compiled = torch.compile(f, options={"fallback_random": True})
+    compiled = torch.compile(_called_from_python(f), options={"fallback_random": True})
     _compare(subject, "torch.compile", lambda _, call: call.of(compiled))
     return None
+
+
+def _called_from_python(f: Function) -> Function:
+    """Given one of torch's own functions as it is, dynamo may compile nothing."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return f(*args, **kwargs)
+
+    function.__code__ = function.__code__.replace(co_filename="<check_transforms>")  # a cache of its own
+    return function
 
 
 def _why_nothing_compiles(subject: Subject, torch: Any) -> Message | None:
     """`torch.compile` runs a function eagerly, and says nothing, if it is switched off or finds no graph."""
     __tracebackhide__ = True
-    traced = importlib.import_module("torch._dynamo").optimize(_counting_backend)(subject.request.function)
+    traced = importlib.import_module("torch._dynamo").optimize(_counting_backend)(
+        _called_from_python(subject.request.function)
+    )
     before = _counting_backend.runs
     result = subject.attempt(subject.transformed(lambda _, call: call.of(traced)), subject.call)
     if _counting_backend.runs == before and not isinstance(result, Unsupported):

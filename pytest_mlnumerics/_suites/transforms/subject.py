@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ... import _backends
 from ..._backends import argument_trees
-from ..._checks.reference.checks import check_reference
+from ..._checks.reference.checks import against_itself, check_reference
 from ..._core.exceptions import Unsupported, attempt, call_user
 from ..._core.findings import Stop, wrong
 from ..._core.messages import Message
@@ -100,7 +100,8 @@ class Subject:
     def compare(self, when: str, f: Function, plain: Function, call: Call) -> None:
         __tracebackhide__ = True
         err_msg = ", ".join(filter(None, [self.options["err_msg"], when]))
-        check_reference(f, plain, call.args, kwargs=call.kwargs, **{**self.options, "err_msg": err_msg})
+        with against_itself():
+            check_reference(f, plain, call.args, kwargs=call.kwargs, **{**self.options, "err_msg": err_msg})
 
     def fail(self, problem: Message, *notes: Message, cause: Exception) -> NoReturn:
         __tracebackhide__ = True
