@@ -31,9 +31,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
-      - run: pip install -r requirements-oldest.txt
-      # Without the tests that need the development dependencies, or a newer torch.
-      - run: >-
-          pytest -n 2 -W error --import-mode=importlib --ignore tests/run --ignore tests/contract
-          --ignore tests/locating --ignore tests/test_docs.py --ignore tests/compare/test_other_leaves.py
-          --ignore tests/plugin/test_other_suites.py --ignore tests/plugin/test_op_suite.py --ignore tests/ranks
+      - run: scripts/test-oldest -n 2

@@ -7,7 +7,8 @@ import torch
 from pytest_mlnumerics import assert_close, available
 
 from ..harness.cases import as_label
-from .comparisons import HEADER, pair, race
+from ..harness.racing import HEADER, pair, race
+from ..harness.tables import as_markdown
 
 
 def tables():
@@ -18,3 +19,7 @@ def tables():
         work, arrays = f"2^{exponent} {as_label(dtype)}", pair(1 << exponent, dtype, "cuda")
         table.append(race(work, "torch", assert_close, torch.testing.assert_close, *arrays, number=10))
     return {"CUDA": table}
+
+
+if __name__ == "__main__":  # without the runner, which needs the development dependencies
+    print(as_markdown(tables()["CUDA"]))

@@ -1,9 +1,23 @@
-"""These tests run on CUDA if there is a card, and otherwise on the CPU, so that they do not rot."""
+"""These tests run on CUDA if there is a card, and otherwise on the CPU, so that they do not rot.
+
+`scripts/test-gpu` runs them without the other tests' conftest.py, which needs JAX.
+"""
+
+import os
 
 import pytest
 import torch
 
 from pytest_mlnumerics import available
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

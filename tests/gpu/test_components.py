@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -125,6 +123,9 @@ def test_the_autocast_marker(device):
 @settings(max_examples=3)
 @given(jax_arrays((8, 16), device="cuda"))
 def test_jax(x):
+    import jax
+    import jax.numpy as jnp
+
     assert {device.platform for device in x.devices()} == {"gpu"}
     assert allclose(x, np.asarray(x)) and not allclose(x, 2 * x)
     check_grads(jax.nn.gelu, x)

@@ -89,6 +89,11 @@ def test_a_fixed_length_whose_positions_cannot_be_found_does_not_pass():
         check_causal(lambda x: (x.cumsum(1), x.mean(1, keepdim=True).expand(-1, 6, -1)), torch.randn(2, 6, 3))
 
 
+def test_an_output_whose_size_follows_the_length_in_another_way_does_not_pass():
+    with pytest.raises(InconclusiveCheck, match=r"output\[1\] of shape"):
+        check_causal(lambda x: (x.cumsum(1), x[:, 1:]), torch.randn(2, 6, 3))
+
+
 def test_a_final_state_whose_rows_are_on_axis_1():
     def f(x, mask, masks):
         return x.tanh(), torch.stack([(x * (mask[..., None] if masks else 1)).sum(1)] * 3)

@@ -76,8 +76,11 @@ def output_layouts(
         else:
             layouts[name] = search.of_fixed_shape(name, fitting, out_axis=max(axis, 0), must_tell=not is_cut)
 
-    if unknown := [name for name, layout in layouts.items() if layout is None]:
-        report.skip(Part.SOME_OUTPUTS(), Why.NO_KNOWN_AXES(names=unknown))
+    unknown = [name for name, layout in layouts.items() if layout is None and outputs[name].size]
+    if floating := [name for name in unknown if outputs[name].dtype.inexact]:
+        raise Stop(inconclusive(Untestable.NO_KNOWN_AXES(name=floating[0], shape=outputs[floating[0]].shape)))
+    if unknown:  # counts and lengths
+        report.skip(Part.SOME_OUTPUTS(), Why.NO_POSITIONS(names=unknown))
     return {name: layout for name, layout in layouts.items() if layout is not None}
 
 

@@ -125,6 +125,10 @@ class Untestable(Wording):
         "no position on axis {axis} sees another, and f does mix along axis {other}. If the positions lie there, pass"
         " axis={other}"
     )
+    NO_KNOWN_AXES = (
+        "{name} of shape {shape} has neither one axis of positions nor one value for each sequence, so a leak in it"
+        " would not show. Select the other outputs with outputs="
+    )
     POOLED_OR_NOT = (
         "{name} has {length} entries on axis {axis} for any length, and they may or may not be positions. Use another"
         " length, or select the other outputs with outputs="

@@ -96,7 +96,6 @@ class Why(Wording):
         "f does not support it ({error:error}); let it follow its arguments' dtype, and smaller faults will show"
     )
     NO_POSITIONS = "{names:first 3}: no positions; select with outputs="
-    NO_KNOWN_AXES = "{names:first 3}: neither one axis of positions nor one value for each row; select with outputs="
     NO_POSITION_SEES_ANOTHER = "none on axis {axis} sees another, so nothing could leak; is that the right axis?"
     TOO_MANY_CUTS = "{tried} of {total} were tried, block boundaries first; use at most 512 positions to try all"
 
