@@ -29,6 +29,7 @@ nav:
       - Check gradients: gradients.md
       - Choose devices and dtypes: markers.md
       - Check against a reference: reference.md
+      - Check a port or an export: ports.md
       - Declare a whole suite: suites.md
       - Check memory and layouts: contract.md
       - Check compilation and vmap: transforms.md

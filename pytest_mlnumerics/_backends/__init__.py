@@ -94,7 +94,7 @@ def _find_owner(value: Any) -> Arrays | None:
         return arrays("torch")
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct):
         return arrays("jax")
-    is_variable = any(state(name).is_variable(value) for name in loaded())
+    is_variable = any(state(name).is_variable(value) or state(name).is_ref(value) for name in loaded())
     return _general_arrays(standard) if not is_variable and (standard := standard_backend(value)) else None
 
 
@@ -107,7 +107,9 @@ def _general_arrays(backend: Any) -> Arrays:
 
 def held_array(value: Any) -> Any:
     """The array in a variable such as an nnx.Param, or else `value`."""
-    return value[...] if any(state(name).is_variable(value) for name in loaded()) else value
+    return (
+        value[...] if any(state(name).is_variable(value) or state(name).is_ref(value) for name in loaded()) else value
+    )
 
 
 @functools.cache

@@ -130,6 +130,22 @@ class Arrays(ABC):
         """How `array` is spread over devices, if its device's name does not say it all."""
         return None
 
+    def shards_of_rows(self, placement: Any) -> int:
+        """Into how many parts a `placement` cuts the first axis."""
+        return 1
+
+    def rows_placement(self, placement: Any) -> Any:
+        """That of a mask whose rows go with those of an array with `placement`."""
+        return None
+
+    def taken(self, array: Any, axis: int, *indices: Array) -> Any:
+        """A contiguous copy of `array`, indexed with one array for each axis from `axis` on."""
+        return array[(slice(None),) * axis + indices]
+
+    def strict_traits(self, array: Any) -> dict[str, str]:
+        """What two arrays must share, besides their dtype and device, to be the same object in all but identity."""
+        return {}
+
     def replicas(self, arrays: Sequence[Any]) -> list[Any]:
         """Copies that a function cannot tell from `arrays`: those that share memory still do."""
         return [copy.deepcopy(array) for array in arrays]
@@ -185,6 +201,14 @@ class Autodiff(ABC):
     def needs_forward_mode(self, error: Exception) -> bool:
         """Whether `error` says that the framework itself can differentiate this only in forward mode."""
         return False
+
+    def needs_reverse_mode(self, error: Exception) -> bool:
+        """Whether `error` says that a custom rule allows only reverse mode."""
+        return False
+
+    def vjp_by_forward_mode(self, function: Flat, inputs: Sequence[Any]) -> tuple[list[Any], Pullback]:
+        """As `vjp`, at the cost of a forward pass for each element if the function `needs_forward_mode`."""
+        return self.vjp(function, inputs)
 
     def conjugate(self, values: Array) -> Array:
         """Between the framework's complex gradients and `d/d(real) + 1j * d/d(imag)`."""
@@ -253,6 +277,14 @@ class State:
 
     def is_statistics(self, value: Any) -> bool:
         """Whether `value` holds running statistics, which a function returns but does not differentiate."""
+        return False
+
+    def is_ref(self, value: Any) -> bool:
+        """Whether `value` is an array that exists to be written, in a framework whose others cannot be."""
+        return False
+
+    def is_weights(self, value: Any) -> bool:
+        """Whether `value` is a dict that has a model's parameters under "params"."""
         return False
 
     def is_variable(self, value: Any) -> bool:
@@ -347,6 +379,7 @@ class Module(ABC):
     value: Any
     slots: Mapping[str, Slot]
     is_array = False  # as a sparse tensor is, whose slot then counts as an argument
+    takes_absent_gradients = True  # whether its backward pass may be given None for an output
 
     @abstractmethod
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:

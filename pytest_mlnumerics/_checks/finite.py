@@ -73,7 +73,7 @@ def check_finite(
     policy = make_policy(
         "check_finite", err_msg=err_msg, seed=seed, grads=grads, wrt=wrt, precision=precision, formula_rtol=formula_rtol
     )
-    request = Request.of(f, args, kwargs, wrt, outputs)
+    request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     with checking(policy) as report:
         plan = make_plan(request)
         floating_outputs = plan.first.floating_outputs

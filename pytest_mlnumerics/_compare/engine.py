@@ -179,6 +179,12 @@ def _attributes(left: Any, actual: View, right: Any, expected: View, options: Op
         return f"dtypes differ: {actual.label or actual.dtype} and {expected.label or expected.dtype}{hint}{shapes}"
     if options.check_device and actual.device.removesuffix(":0") != expected.device.removesuffix(":0"):
         return f"devices differ: {actual.device} and {expected.device}"
+    if options.strict and (backend := owner(left)) and backend is owner(right):
+        is_checked = {"weak types": options.check_dtype, "shardings": options.check_device}
+        theirs = backend.strict_traits(right)
+        for name, ours in backend.strict_traits(left).items():
+            if is_checked[name] and ours != theirs[name]:
+                return f"{name} differ: {ours} and {theirs[name]}"
     return None
 
 

@@ -7,8 +7,9 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from .errors import DeviceFault
 from .scope import PACKAGE
@@ -45,6 +46,15 @@ def is_device_fault(error: BaseException) -> bool:
         return False
     is_declined = bool(_DECLINED.search(str(error)))
     return not is_declined and (type(error).__name__ == "AcceleratorError" or bool(_DEVICE_FAULT.search(str(error))))
+
+
+def decline(error: BaseException) -> NoReturn:
+    """Raise `error` from code that is not ours, so that a check takes it for the function's own exception."""
+    __tracebackhide__ = True
+    failed: Future[NoReturn] = Future()
+    failed.set_exception(error)
+    call_user(failed.result)
+    raise error
 
 
 def is_unsupported(error: BaseException) -> bool:

@@ -61,6 +61,7 @@ class Scope:
         # The last false `allclose`: where it was tested, its repr and its report.
         self.last_rejection: tuple[tuple[str, int], str, str] | None = None
         self.shards: dict[str, Shards] = {}  # of the last result of `on_ranks`, by output
+        self.has_used_ranks = False  # in the running check
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _SETTINGS}
@@ -88,6 +89,10 @@ class Scope:
     def backend_for(self, kind: type) -> Any:
         """The backend that the project has registered for a type of array."""
         return None
+
+    def patched(self) -> list[tuple[Any, Any, bool]]:
+        """What the test's `monkeypatch` has changed: each object, its key, and whether that is an item's."""
+        return []
 
     def capabilities(self) -> dict[str, Any]:
         return {}

@@ -19,6 +19,7 @@ from .._run.elements import difference, same_bits, shifted
 from .._run.leaves import Leaf
 from .first_look import first_look
 from .formula import Formula, ask_formula
+from .literals import differs_by_literals
 from .measurement import Measurement, Test
 from .outcomes import finding_for, findings_for
 from .own_noise import sample_own_noise
@@ -122,13 +123,14 @@ def _two_questions(
     """The formula is `asked` of some of the keys. A wrong one makes it pointless to ask more of any of those."""
     __tracebackhide__ = True
     pair = comparison.pair
-    formula = ask_formula(asked, comparison, Side(pair.actual, asked), truth) if asked else Formula()
+    side = Side(pair.actual, asked)
+    formula = ask_formula(asked, comparison, side, truth) if asked else Formula()
     _note_how_sharply(formula, comparison, report)
     findings = _wrong_formula(formula, comparison)
 
-    real = {key: _without_approximation(key, formula, comparison, truth) for key in keys if key not in findings}
+    real = {key: _without_approximation(key, formula, side, comparison, truth) for key in keys if key not in findings}
     passed, settled = set(formula.ours), formula.settled
-    del formula  # it holds all of the actual side in float64
+    del formula, side  # they hold all of the actual side in float64
     stored = truth.as_stored(truth.leaves)
     measurements = {
         key: _measure_real_result(key, actual, stored[key], key in passed, key in settled, comparison)
@@ -149,10 +151,12 @@ def _wrong_formula(formula: Formula, comparison: Comparison) -> dict[Key, Findin
     return findings
 
 
-def _without_approximation(key: Key, formula: Formula, comparison: Comparison, truth: Truth) -> Leaf:
-    """The real result. What the caller's `formula_rtol` allows is no loss of precision, and is taken out of it."""
+def _without_approximation(key: Key, formula: Formula, side: Side, comparison: Comparison, truth: Truth) -> Leaf:
+    """The real result, less what is no loss of precision: the caller's `formula_rtol`, or how its literals round."""
     actual = comparison.actual(key)
-    if comparison.policy.formula_rtol is None or key not in formula.ours:
+    if key not in formula.ours:
+        return actual
+    if comparison.policy.formula_rtol is None and not differs_by_literals(key, side, truth, comparison):
         return actual
     return replace(shifted(actual, formula.ours[key], truth.leaves[key]), dtype=actual.dtype)
 

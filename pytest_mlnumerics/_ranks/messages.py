@@ -9,8 +9,8 @@ import os
 import random
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast
 from unittest import SkipTest
@@ -20,7 +20,8 @@ import numpy as np
 
 from .._backends.torch import distributed
 from .._core import scope
-from .._core.exceptions import call_user, described, is_device_fault
+from .._core.exceptions import decline, described, is_device_fault
+from .patches import Patch, current_patches, sending_monkeypatch
 
 _OUTCOMES = ("skip", "xfail", "fail")  # pytest's functions that end a test. Their exceptions cannot be pickled
 
@@ -30,6 +31,16 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    same_seed: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call, with what the running test has changed around it."""
+
+    call: Call
+    patches: list[Patch]
+    warning_filters: list[Any]
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,13 @@ class Randomness:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         distributed.set_random_state(self.torch)
+
+
+def branch_randomness(rank: int) -> None:
+    """Give this process a random state of its own, which follows from the present one."""
+    random.seed(f"{random.getrandbits(64)} {rank}")
+    np.random.seed([np.random.randint(2**31), rank])
+    distributed.branch_random_state(rank)
 
 
 @dataclass(frozen=True)
@@ -100,6 +118,11 @@ class Failure:
         return cls(outcome, forms, str(error), text, lines, is_device_fault(error))
 
     @property
+    def is_excused(self) -> bool:
+        """Whether it ends the test without failing it."""
+        return self.is_skip or self.outcome == "xfail"
+
+    @property
     def is_skip(self) -> bool:
         return self.outcome == "skip" or (not self.outcome and isinstance(self.exception(), SkipTest))
 
@@ -127,17 +150,13 @@ class Failure:
                 error.args = (text,)
             else:  # it words its own message
                 error.__cause__ = RuntimeError(text)
-        # Raised by code that is not ours, so that a check takes it for the function's own exception.
-        failed: Future[NoReturn] = Future()
-        failed.set_exception(error)
-        call_user(failed.result)
-        raise error
+        decline(error)
 
 
 @dataclass
 class Reply:
     result: Any = None
-    whole: list[str] = field(default_factory=list)  # the paths in `result` of the tensors that were sharded
+    whole: set[str] = field(default_factory=set)  # the paths in `result` of the tensors that were sharded
     failure: Failure | None = None
     progress: tuple[int, ...] | None = None  # of the process group. None if the worker cannot take another call
     randomness: Randomness | None = None
@@ -148,9 +167,10 @@ class Reply:
 def packed(call: Call) -> bytes:
     """Raise an error that names the part which cannot be sent."""
     __tracebackhide__ = True
-    with _test_modules_by_value():
+    with _test_modules_by_value(), sending_monkeypatch():
+        patches = current_patches(cloudpickle.list_registry_pickle_by_value())
         try:
-            return distributed.dumps(call)
+            return distributed.dumps(Job(call, patches, list(warnings.filters)))
         except Exception as error:
             name = next((name for name, part in _parts(call) if not _can_be_sent(part)), "the function")
             raise TypeError(

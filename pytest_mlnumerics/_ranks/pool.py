@@ -13,7 +13,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -28,7 +27,8 @@ from .messages import Call, Failure, Question, Reply, Surroundings, packed
 _STARTING = 300.0  # seconds. Importing torch in many processes on a cold disk is slow
 _GRACE = 0.3  # seconds that the others get after one rank has failed. If they finish too, the workers are kept
 _PROGRAM = f"import sys; from {__package__}.worker import main; main(*sys.argv[1:])"
-_ONE_AT_A_TIME = threading.RLock()
+# How gloo and NCCL say that another rank has gone.
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|ncclRemoteError")
 _pools: dict[tuple[int, bool, int], Pool] = {}  # by size, use of CUDA, and the process that owns it
 
 
@@ -36,27 +36,27 @@ def run_on_workers(calls: Sequence[Call], timeout: float, *, on_cuda: bool) -> l
     """One call for each rank. None stands for a rank that was ended because another had failed."""
     __tracebackhide__ = True
     data = list(map(packed, calls))
-    with _ONE_AT_A_TIME:
-        key, is_reusable = (len(calls), on_cuda, os.getpid()), False
-        if key in _pools and not _pools[key].is_alive():
+    key, is_reusable = (len(calls), on_cuda, os.getpid()), False
+    if key in _pools and not _pools[key].is_alive():
+        _pools.pop(key).stop()
+    try:
+        if key not in _pools:
+            _pools[key] = Pool()
+            _pools[key].start(len(calls), on_cuda=on_cuda)
+        replies = _pools[key].run(distributed.dumps(Surroundings.current(on_cuda=on_cuda)), data, timeout)
+        # Ranks that have made different numbers of collective calls would pair them wrongly in the next call.
+        progress = {reply and reply.progress for reply in replies}
+        is_reusable = len(progress) == 1 and None not in progress
+    finally:
+        if not is_reusable and key in _pools:
             _pools.pop(key).stop()
-        try:
-            if key not in _pools:
-                _pools[key] = Pool()
-                _pools[key].start(len(calls), on_cuda=on_cuda)
-            replies = _pools[key].run(distributed.dumps(Surroundings.current(on_cuda=on_cuda)), data, timeout)
-            # Ranks that have made different numbers of collective calls would pair them wrongly in the next call.
-            progress = {reply and reply.progress for reply in replies}
-            is_reusable = len(progress) == 1 and None not in progress
-        finally:
-            if not is_reusable and key in _pools:
-                _pools.pop(key).stop()
     for reply in filter(None, replies):
         scope.current.add_findings(reply.findings)
     if replies[0] and replies[0].randomness:
         replies[0].randomness.restore()
-    for warning in dict.fromkeys(warning for reply in filter(None, replies) for warning in reply.warnings):
-        warnings.warn_explicit(*warning)
+    # The ranks have applied the caller's filters.
+    for text, category, file, line in dict.fromkeys(x for reply in filter(None, replies) for x in reply.warnings):
+        warnings.showwarning(category(text), category, file, line)
     return replies
 
 
@@ -117,17 +117,26 @@ class Pool:
         __tracebackhide__ = True
         replies: dict[int, Reply] = {}
         deadline, has_failed = time.monotonic() + timeout, False
+        ended: set[int] = set()
         try:
             while waiting := [x for rank, x in enumerate(self._connections) if rank not in replies]:
                 ready = wait(waiting, min(_GRACE, max(deadline - time.monotonic(), 0)))
                 for rank in (rank for rank, x in enumerate(self._connections) if x in ready):
                     if reply := self._receive(rank):
+                        if ended and reply.failure and _LOST_PEER.search(reply.failure.message):
+                            reply = Reply(failure=replies[min(ended)].failure)
                         replies[rank] = reply
-                        if reply.failure and not has_failed:
+                        if reply.failure and not reply.failure.is_excused and not has_failed:
                             deadline, has_failed = time.monotonic() + _GRACE, True
+                # After a skip the others may yet fail, so they go on. Its end frees any that wait for it.
+                for rank in [] if ready else [rank for rank, reply in replies.items() if reply.failure]:
+                    self._workers[rank].kill()
+                    replies[rank].progress = None
+                    ended.add(rank)
                 # A process that it has started may still hold a dead worker's connection open.
-                for rank in (rank for rank, worker in enumerate(self._workers) if worker.poll() is not None):
-                    raise self._crash(rank)
+                for rank, worker in enumerate(self._workers):
+                    if rank not in ended and worker.poll() is not None:
+                        raise self._crash(rank)
                 if time.monotonic() >= deadline and len(replies) < len(self._workers):
                     if has_failed:
                         break

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from .._audit.attribution import call_lines
 from .._audit.patching import Patches
@@ -20,25 +20,27 @@ from .._core.dtypes import DType
 from .._core.exceptions import call_user
 from .._core.tolerances import Layer
 from .._core.trees import Path, render
-from .messages import Call, Failure, Question, Randomness, Reply, Surroundings
+from .messages import Call, Failure, Job, Question, Randomness, Reply, Surroundings, branch_randomness
+from .patches import undo_patches
+
+_OWN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def serve(connection: Connection, store: str, rank: int, size: int, *, on_cuda: bool) -> None:
-    own = {name: os.environ[name] for name in os.environ if name.endswith(("RANK", "WORLD_SIZE", "_SOCKET_IFNAME"))}
+    own = {name: os.environ[name] for name in os.environ if name in _OWN_VARIABLES}
     distributed.start_group(store, rank, size, on_cuda=on_cuda)
     first = distributed.group_progress()
     connection.send_bytes(distributed.dumps(Reply()))
     while True:
         around: Surroundings = distributed.loads(connection.recv_bytes())
-        call = connection.recv_bytes()
+        job = connection.recv_bytes()
         os.chdir(around.folder)
         sys.path[:] = around.path
         os.environ.clear()
         os.environ.update(around.environment | own)
         scope.current = running = _RankScope(connection, rank, around.test)
         with warnings.catch_warnings(record=True) as caught, running.auditing():
-            warnings.simplefilter("default")
-            reply = _run(call, around)
+            reply = _run(job, around, rank)
         reply.warnings = [(str(x.message), x.category, x.filename, x.lineno) for x in caught]
         is_broken = reply.failure is not None and reply.failure.is_device_fault
         reply.randomness, reply.findings = Randomness.current(on_cuda=on_cuda and not is_broken), running.findings()
@@ -48,23 +50,33 @@ def serve(connection: Connection, store: str, rank: int, size: int, *, on_cuda: 
         connection.send_bytes(packed_reply(reply))
 
 
-def _run(data: bytes, around: Surroundings) -> Reply:
+def _run(data: bytes, around: Surroundings, rank: int) -> Reply:
     try:
-        call: Call = distributed.loads(data)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the caller has made the same imports, and has had their warnings
+            job: Job = distributed.loads(data)
+            for patch in job.patches:
+                patch.apply()
         around.randomness.restore()
         with around.settings.applied():
-            return reply_to(call)
+            warnings.resetwarnings()
+            cast(list[Any], warnings.filters).extend(job.warning_filters)
+            return reply_to(job.call, rank)
     except BaseException as error:  # pytest's skip and fail are no Exceptions
         return Reply(failure=Failure.of(error))
+    finally:
+        undo_patches()
 
 
-def reply_to(call: Call) -> Reply:
+def reply_to(call: Call, rank: int) -> Reply:
     __tracebackhide__ = True
+    if rank and not call.same_seed:
+        branch_randomness(rank)
     reply = Reply()
 
     def sendable(path: Path, leaf: Any) -> Any:
         if distributed.is_sharded(leaf):
-            reply.whole.append(render(path))
+            reply.whole.add(render(path))
             leaf = distributed.whole(leaf)
         return distributed.plain(leaf)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import _backends
@@ -17,7 +18,7 @@ def call_on(call: Call, split: Axes, size: int, rank: int) -> Call:
     split.require_one_for_each(len(call.args))
     args = tuple(_part(position, value, split, rank, size) for position, value in enumerate(call.args))
     kwargs = {keyword: _part(keyword, value, split, rank, size) for keyword, value in call.kwargs.items()}
-    return Call(call.function, args, kwargs)
+    return replace(call, args=args, kwargs=kwargs)
 
 
 def uses_cuda(values: Sequence[Any]) -> bool:

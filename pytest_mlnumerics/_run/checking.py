@@ -42,6 +42,7 @@ def running_check(title: str) -> Iterator[None]:
     with _ONE_AT_A_TIME, counted_example(), np.errstate(all="ignore"), contextlib.ExitStack() as settings:
         check, depth = _Check(title, time.monotonic(), settings), len(_running)
         scope.current.shards = {}
+        scope.current.has_used_ranks = False
         rewind = _backends.state("numpy").randomness().rewind
         try:
             _running.append(check)

@@ -47,7 +47,7 @@ def make_plan(
         randomness = tuple(state for state in program.randomness if state in first.drew or not state.is_slow)
         program = with_numbers_narrowed(replace(program, randomness=randomness))
         first = replace(first, run=Run(program))
-        return Plan(program, first, captured_parameters(program), lambda: planned(replace(style, unaliased=True)))
+        return Plan(program, first, unchecked_parameters(program), lambda: planned(replace(style, unaliased=True)))
 
     style = style or CallStyle(request.framework)
     if style.framework != "torch":
@@ -86,7 +86,11 @@ def is_random(program: Program, called: Results) -> bool:
     )
 
 
-def captured_parameters(program: Program) -> list[Skip]:
+def unchecked_parameters(program: Program) -> list[Skip]:
+    """The trainable ones that are no plain tensors, or that the function reaches by itself."""
+    slots = [(name, x) for p in program.places if p.module for name, x in p.module.slots.items() if name not in p.slots]
+    if names := [name for name, slot in slots if slot.trainable]:
+        return [Skip(Part.QUANTISED_PARAMETERS(), Why.QUANTISED(names=names))]
     passed = {id(leaf.original) for leaf in program.inputs}
     for module in program.captured:
         if any(slot.trainable and id(slot.value) not in passed for slot in module.slots.values()):

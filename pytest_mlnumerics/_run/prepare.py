@@ -28,6 +28,7 @@ class Request:
     wrt: Any = None
     outputs: Callable[[Any], Any] | None = None
     held: tuple[Any, ...] = ()  # further functions that a run calls, and modules that it reaches
+    held_names: tuple[str, ...] = ()  # for their parameters, if those must pair with another request's
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any = None, wrt: Any = None, outputs: Any = None) -> Request:
@@ -44,17 +45,21 @@ class Request:
         return cls(function, tuple(args), dict(kwargs or {}), wrt, outputs)
 
     def holding_captured_modules(self) -> Request:
-        """With the torch modules that its functions reach by themselves, which are then widened and checked too.
+        """With the torch modules that its functions reach by themselves, which are then widened and checked too."""
+        return replace(self, held=(*self.held, *self.captured_modules)) if self.captured_modules else self
 
-        A torch module takes other tensors in place. A JAX module cannot, so it stays as it is.
-        """
-        functions = (self.function, *self.held)
-        is_torch = _backends.state("torch").is_module if "torch" in _backends.loaded() else lambda _: False
-        passed = [*functions, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
+    @cached_property
+    def captured_modules(self) -> list[Any]:
+        """A torch module takes other tensors in place. A JAX module cannot, so it is not among these."""
+        if self.framework != "torch":
+            return []
+        passed = [self.function, *self.held, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
         known = {id(getattr(x, "__self__", x)) for x in passed}
-        modules = (getattr(x, "__self__", x) for x in self.reachable if is_torch(x))
-        captured = {id(x): x for x in modules if id(x) not in known}
-        return replace(self, held=(*self.held, *captured.values())) if captured else self
+        modules = (getattr(x, "__self__", x) for x in self.reachable if _backends.state("torch").is_module(x))
+        # A function that also holds one of a module's own tensors would go on using that.
+        loose = set(map(id, self.reachable))
+        unique = {id(x): x for x in modules if id(x) not in known}.values()
+        return [x for x in unique if loose.isdisjoint(map(id, x.parameters()))]
 
     @cached_property
     def reachable(self) -> list[Any]:
@@ -66,6 +71,8 @@ class Request:
         """Those that its arrays and modules belong to."""
         leaves = [self.function, *self.held, *(leaf for _, leaf in named_leaves(self.args, self.kwargs))]
         of_arrays = {backend.name for leaf in leaves if (backend := owner(leaf))}
+        if "jax" in _backends.loaded() and any(map(_backends.state("jax").is_ref, leaves)):
+            of_arrays.add("jax")
         return of_arrays | {name for name in _backends.loaded() if any(map(_backends.state(name).is_module, leaves))}
 
     @property
@@ -94,10 +101,11 @@ def prepare(request: Request, style: CallStyle) -> Program:
     reader = _Reader(style)
     places = [reader.place("", request.function)]
     places += [reader.place(name, leaf) for name, leaf in named_leaves(request.args, request.kwargs)]
-    for value in request.held:  # the first module's parameters are named as if it were the function
+    for index, value in enumerate(request.held):  # the first module's parameters are named as if it were the function
         taken = {place.name for place in places if place.module}
         names = ("", kind := type(getattr(value, "__self__", value)).__name__, f"{kind} {len(places)}")
-        places.append(reader.place(next(name for name in names if name not in taken), value))
+        name = request.held_names[index] if request.held_names else next(x for x in names if x not in taken)
+        places.append(reader.place(name, value))
     leaves = _with_selection(reader.leaves, request.wrt)
     if style.tracked is not None:
         leaves = [replace(leaf, tracked=style.tracked and leaf.checked, original=None) for leaf in leaves]
@@ -106,6 +114,8 @@ def prepare(request: Request, style: CallStyle) -> Program:
     modules = [place.module.value for place in places if place.module]
     passed = {id(getattr(module, "__self__", module)) for module in modules}
     strangers = [x for x in request.reachable if id(getattr(x, "__self__", x)) not in passed]
+    if places[0].module and not request.held:  # it is a wrapper, which holds what it reaches
+        strangers = []
     captured = [module for x in strangers if _backends.is_module(x) and (module := _backends.module(x))]
     roots = [request.args, *request.kwargs.values(), *modules, *(module.value for module in captured)]
     return Program(
@@ -180,7 +190,7 @@ class _Reader:
             return self.known[id(array)]
         tracked = _backends.autodiff(source.name).asks_for_gradient(array)
         if not source.is_plain(array):
-            if tracked:
+            if tracked and trainable is None:  # a module runs with such a tensor as it is
                 raise TypeError(
                     f"{name} is not a plain dense array; pass a dense one and convert it inside the function"
                 )

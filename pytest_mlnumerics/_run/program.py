@@ -70,6 +70,7 @@ class Program:
     output_names: Mapping[str, str] = field(default_factory=dict)  # those of the program that this is compared with
     held: tuple[Any, ...] = ()  # further functions that a run calls, and modules that it reaches
     draws: Draws | None = None  # those of the program that this is compared with, which it gets in place of its own
+    may_use_forward_mode: bool = False  # for a gradient, if the function has no reverse mode
 
     @property
     def arrays(self) -> Arrays:
@@ -127,7 +128,8 @@ class Program:
     @property
     def omits_cotangents(self) -> bool:
         """Whether its backward pass may be given None for an output that is not used."""
-        return self.autodiff.records_connections
+        modules = (place.module for place in self.places if place.module)
+        return self.autodiff.records_connections and all(module.takes_absent_gradients for module in modules)
 
     @property
     def takes_numpy(self) -> bool:
@@ -267,9 +269,11 @@ class Program:
     ) -> tuple[dict[str, Any], Callable[[Sequence[Any]], list[Any]]]:
         """The outputs, and a function from their cotangents to a gradient, or None, for each checked input."""
         names: list[str] = []
-        outputs, pullback = self.autodiff.vjp(
-            self._of_checked(arrays, names), [arrays[i] for i in self.checked], twice=twice
-        )
+        function, checked = self._of_checked(arrays, names), [arrays[i] for i in self.checked]
+        if self.may_use_forward_mode:
+            outputs, pullback = self.autodiff.vjp_by_forward_mode(function, checked)
+        else:
+            outputs, pullback = self.autodiff.vjp(function, checked, twice=twice)
         return dict(zip(names, outputs, strict=True)), pullback
 
     def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:

@@ -77,7 +77,7 @@ class Snapshot:
 
 
 def reached(function: Any) -> list[Any]:
-    """The modules and arrays that `function` holds in closures, defaults, partials, its `self` and its globals."""
+    """The modules, weights and arrays that `function` holds in closures, defaults, partials, `self` and globals."""
     held, seen = [], set()
     pending = [(function, 0)]
     while pending:
@@ -88,6 +88,7 @@ def reached(function: Any) -> list[Any]:
         if owner(value) is not None or _backends.is_module(value):
             held.append(value)
         elif depth < _FARTHEST:
+            held += [value] if "jax" in sys.modules and _backends.state("jax").is_weights(value) else []
             pending += [(part, depth + 1) for part in (*_captured(value), *_parts(value))]
     return held
 
@@ -118,6 +119,8 @@ def _parts(value: Any) -> Iterable[Any]:
     is_foreign = library in sys.stdlib_module_names and type(value).__name__ not in ("SimpleNamespace", "Namespace")
     if is_foreign or library in ("_pytest", "hypothesis") or isinstance(value, type) or owner(value) is not None:
         return ()
+    if type(value).__module__.startswith("torch.distributed") and not _backends.is_module(value):
+        return ()  # what FSDP2 notes about its own progress
     if callable(value) and not _backends.is_module(value):
         return ()
     return [vars(value)] if type(getattr(value, "__dict__", None)) is dict else ()

@@ -47,13 +47,14 @@ MARKERS = (
         *names: Dtypes, their names or `pytest.param`s. With none, float32, float64, float16 and bfloat16.
         framework: "torch", "jax" or "numpy". By default the ini option `mlnumerics_framework`, or else torch.
     """,
-    """ranks(*sizes, timeout=60):
+    """ranks(*sizes, same_seed=True, timeout=60):
     Run the test's body on each rank of a process group. It may take the arguments `rank` and `world_size`.
 
         @pytest.mark.ranks(2, 4)
 
     Args:
         *sizes: The world sizes, each of which makes one test. With none, 2.
+        same_seed: Whether each rank starts from the same random state. With False each has its own.
         timeout: Seconds after which the test fails, with the line at which each rank stands.
     """,
     """autocast(dtype="bfloat16", device=None):

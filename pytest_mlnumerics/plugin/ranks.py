@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from .._core.arguments import check_keywords, checked_int
+from .._core.arguments import check_keywords, checked_flag, checked_int
 from .markers import OWN_LABEL, Marks
 from .running import Running
 
@@ -19,7 +19,7 @@ _ARGUMENTS = ("world_size", "rank")
 
 def parametrize(metafunc: pytest.Metafunc, marks: Marks) -> None:
     mark = marks["ranks"][0]
-    check_keywords(mark.kwargs, ["timeout"], "the ranks marker: ")
+    check_keywords(mark.kwargs, ["same_seed", "timeout"], "the ranks marker: ")
     given = mark.args[0] if len(mark.args) == 1 and isinstance(mark.args[0], list | tuple) else mark.args or (2,)
     sizes = list(dict.fromkeys(checked_int("each size in the ranks marker", size, 1) for size in given))
     if not sizes:
@@ -57,6 +57,7 @@ def on_each_rank(item: Any, running: Running, *, is_guarded: bool) -> Iterator[N
 
     test, size = item.obj, item.callspec.params["world_size"]
     timeout = checked_timeout(running.marks["ranks"][0].kwargs.get("timeout", 60))
+    same_seed = checked_flag("same_seed", running.marks["ranks"][0].kwargs.get("same_seed", True))
     body = _guarded(test) if is_guarded else test
 
     @functools.wraps(test)
@@ -64,7 +65,7 @@ def on_each_rank(item: Any, running: Running, *, is_guarded: bool) -> Iterator[N
         __tracebackhide__ = True
 
         def call_for(rank: int) -> Call:
-            return Call(body, (), arguments | ({"rank": rank} if "rank" in arguments else {}))
+            return Call(body, (), arguments | ({"rank": rank} if "rank" in arguments else {}), same_seed)
 
         on_cuda = needs_cuda(item, running) or uses_cuda(list(arguments.values()))
         return run_on_ranks(call_for, size, timeout, on_cuda=on_cuda)[0].result

@@ -96,6 +96,12 @@ class Running(scope.Scope):
     def backend_for(self, kind: type) -> Any:
         return self.config.hook.pytest_mlnumerics_backend(array_type=kind)
 
+    def patched(self) -> list[tuple[Any, Any, bool]]:
+        if (patcher := (getattr(self.item, "funcargs", None) or {}).get("monkeypatch")) is None:
+            return []
+        attributes = [(target, name, False) for target, name, _ in patcher._setattr]
+        return attributes + [(target, key, True) for target, key, _ in patcher._setitem]
+
     def capabilities(self) -> dict[str, Any]:
         folder, shared = self.item.path.parent if self.item else None, self.shared
         if folder is None or folder not in shared.capabilities:

@@ -161,3 +161,18 @@ def test_a_tuned_kernel_runs_and_passes_over_a_configuration_that_fails_its_asse
 
     check_reference(f, lambda x: 2 * x, torch.randn(12), grads=False)
     assert double.best_config.kwargs == {"BLOCK": 16}
+
+
+def test_a_dot_into_a_narrower_accumulator_raises_as_when_it_is_compiled():
+    @triton.jit
+    def square(x, out):
+        at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+        tl.store(out + at, tl.dot(tl.load(x + at), tl.load(x + at), tl.zeros([16, 16], tl.float32)))
+
+    def f(x):
+        square[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    check_reference(f, lambda x: x @ x, torch.randn(16, 16), grads=False)
+    with pytest.raises(triton.runtime.errors.InterpreterError, match="accumulator of fp32"):
+        check_reference(f, lambda x: x @ x, torch.randn(16, 16).double(), grads=False)

@@ -1,4 +1,5 @@
 import functools
+import mimetypes
 import os
 import random
 import re
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.subjects import rank_steps
-from pytest_mlnumerics import check_reference, on_ranks
+from pytest_mlnumerics import check_contract, check_reference, on_ranks
 
 CALLS = []
 
@@ -225,3 +226,91 @@ def test_what_cannot_be_sent_is_named():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         on_ranks(torch.neg, **options)(torch.ones(3))
+
+
+def test_a_failure_outranks_an_earlier_skip():
+    def step():
+        if dist.get_rank():
+            pytest.skip("rank 0 checks")
+        time.sleep(1)
+        raise KeyError("late")
+
+    with pytest.raises(KeyError, match="late"):
+        on_ranks(step)()
+
+
+def test_a_skip_frees_the_ranks_that_wait_for_it():
+    with pytest.raises(pytest.skip.Exception, match="not here"):
+        on_ranks(lambda: pytest.skip("not here") if dist.get_rank() else dist.barrier(), timeout=20)()
+
+
+def test_patches_and_the_environment_reach_the_ranks_and_end_with_the_test(monkeypatch):
+    def seen():
+        return getattr(rank_steps, "FUSED", None), mimetypes.encodings_map.get(".mine"), os.environ.get("LORA_RANK")
+
+    monkeypatch.setattr(rank_steps, "FUSED", True, raising=False)
+    monkeypatch.setenv("LORA_RANK", "8")
+    monkeypatch.setitem(mimetypes.encodings_map, ".mine", "mine")
+    assert on_ranks(seen)() == (True, "mine", "8")
+    monkeypatch.undo()
+    on_ranks(lambda: monkeypatch.setattr(rank_steps, "FUSED", False, raising=False))()
+    assert on_ranks(seen)() == (None, None, None)
+
+
+def test_the_callers_warning_filters_act_on_the_ranks():
+    def raises():
+        try:
+            warnings.warn("old", FutureWarning, stacklevel=1)
+        except FutureWarning:
+            return True
+        return False
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        assert on_ranks(raises)()
+        warnings.filterwarnings("ignore", module=re.escape(__name__))
+        assert not on_ranks(raises)()
+
+
+@pytest.mark.parametrize("split", [None, 0])
+def test_a_parameter_arrives_with_its_gradient(split):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.arange(4.0)
+    assert on_ranks(lambda w: w.grad, split=split, join=split)(weight).tolist() == [0, 1, 2, 3]
+
+
+def test_a_function_may_name_torchs_operators_and_switches():
+    assert on_ranks(lambda x: torch.ops.aten.neg(x) * torch.backends.cudnn.enabled)(torch.ones(())) == -1
+    assert on_ranks(torch.ops.aten.neg.default)(torch.ones(())) == -1
+
+
+def test_stages_return_their_own_keys():
+    def stage():
+        return {"stages": {dist.get_rank(): torch.ones(2)}, "both": torch.ones(1)}
+
+    joined = on_ranks(stage, join=0)()
+    assert (list(joined["stages"]), joined["both"].shape) == ([0, 1], (2,))
+    with pytest.raises(AssertionError, match="pass join="):
+        on_ranks(stage)()
+
+
+def test_each_rank_can_have_its_own_random_state():
+    def draws():
+        return torch.tensor([[torch.rand(()), np.random.rand(), random.random()]])
+
+    def seeded(f):
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        return f()
+
+    apart = on_ranks(draws, join=0, same_seed=False)
+    first, second = seeded(apart)
+    assert first.equal(seeded(draws)[0])
+    assert (first != second).all()
+    assert second.equal(seeded(apart)[1])
+
+
+def test_a_check_through_the_ranks_lists_only_what_it_saw():
+    doubled = on_ranks(lambda x: 2 * x)
+    assert check_contract(doubled, torch.ones(3, 2), grads=False).checked == ("repeat",)
+    with pytest.raises(ValueError, match="their own copies"):
+        check_reference(doubled, doubled, torch.ones(3), mutates=0, grads=False)

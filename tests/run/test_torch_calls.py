@@ -75,7 +75,7 @@ def test_a_function_must_use_the_copies_that_it_is_given():
     assert (
         check_grads(torch.floor, x) and check_grads(torch.relu, -x.abs()) and check_grads(lambda a, b: a * a, (x, -x))
     )
-    assert "in args" in check_grads(lambda x: layer(x), x).skipped["a captured module's parameters"]
+    assert "parameter weight" in check_grads(lambda x: layer(x), x).arguments
 
 
 def test_an_array_passed_twice_is_one_and_is_also_judged_apart():

@@ -15,6 +15,7 @@ from ..._core.layouts import Layout
 from ..._core.trees import ATTRIBUTE, Node
 from ..numpy.storage import HOST
 from ..protocols import Arrays, View
+from . import indexing
 from .runtime import RUNTIME, device_name
 
 _transferred = jax.jit(lambda values: values)  # a third of the time of `asarray`, which also compiles for each shape
@@ -59,10 +60,32 @@ class JaxArrays(Arrays):
             placement = None if target == default else target
         if placement is None and isinstance(array := _transferred(values), jax.Array):  # not so under `disable_jit`
             return array
-        return jax.device_put(values, placement)
+        return jax.device_put(values, indexing.fitted(placement, values.shape))
 
     def placement(self, array: Any) -> Any:
         return array.sharding if _has_data(array) and array.committed else None
+
+    def shards_of_rows(self, placement: Any) -> int:
+        return indexing.shards_of_rows(placement)
+
+    def rows_placement(self, placement: Any) -> Any:
+        if not isinstance(placement, jax.sharding.NamedSharding):
+            return None
+        return jax.sharding.NamedSharding(placement.mesh, jax.sharding.PartitionSpec(*placement.spec[:1]))
+
+    def taken(self, array: Any, axis: int, *indices: Array) -> Any:
+        return super().taken(array, axis, *indices) if _is_key(array) else indexing.taken(array, axis, indices)
+
+    def strict_traits(self, array: Any) -> dict[str, str]:
+        traits = {"weak types": "weak" if getattr(array, "weak_type", False) else "not weak", "shardings": "one device"}
+        if _has_data(array) and len(array.sharding.device_set) > 1:
+            parts = sorted(array.sharding.devices_indices_map(array.shape).items(), key=lambda pair: pair[0].id)
+            ranges = (
+                (x, (f"{cut.indices(n)[0]}:{cut.indices(n)[1]}" for cut, n in zip(index, array.shape, strict=True)))
+                for x, index in parts
+            )
+            traits["shardings"] = ", ".join(f"[{', '.join(cuts)}] on {device_name(x)}" for x, cuts in ranges)
+        return traits
 
     def replicas(self, arrays: Sequence[Any]) -> list[Any]:
         with self.wide(), jax.ensure_compile_time_eval():  # or a float64 array is narrowed, and a key is traced

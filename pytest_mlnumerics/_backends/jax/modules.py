@@ -80,9 +80,9 @@ class EquinoxModule(_JaxModule):
         self.value = value
         self._structure: Any
         found, self._structure = jax.tree_util.tree_flatten_with_path(value)
-        self._leaves = {_dotted(path): leaf for path, leaf in found}
+        self._leaves = {dotted(path): leaf for path, leaf in found}
         trainable = not is_state(value)
-        self.slots = {name: Slot(x, trainable, trainable) for name, x in self._leaves.items() if _is_array(x)}
+        self.slots = {name: Slot(x, trainable, trainable) for name, x in self._leaves.items() if is_array(x)}
 
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
         return self._structure.unflatten([*{**self._leaves, **arrays}.values()]), lambda: arrays
@@ -98,7 +98,7 @@ class NnxModule(_JaxModule):
         self._leaves = _named(state)
         parameters = _named(self._nnx.state(_owner(value), self._nnx.Param))
         self.slots = {
-            name: Slot(x, name in parameters, name in parameters) for name, x in self._leaves.items() if _is_array(x)
+            name: Slot(x, name in parameters, name in parameters) for name, x in self._leaves.items() if is_array(x)
         }
 
     def holding(self, arrays: Mapping[str, Any]) -> tuple[Any, Callable[[], Mapping[str, Any]]]:
@@ -113,7 +113,7 @@ class NnxModule(_JaxModule):
             self._nnx.update(_owner(self.value), self._structure.unflatten(self._leaves.values()))
 
 
-def _dotted(path: Any) -> str:
+def dotted(path: Any) -> str:
     """A name as torch writes it, so that a port pairs with its source."""
     steps = (next(getattr(step, field) for field in ("name", "idx", "key") if hasattr(step, field)) for step in path)
     return ".".join(str(step) for step in steps if step != "__self__")
@@ -128,5 +128,5 @@ def _named(state: Any) -> dict[str, Any]:
     return {".".join(str(step.key) for step in path if hasattr(step, "key")): leaf for path, leaf in found}
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)

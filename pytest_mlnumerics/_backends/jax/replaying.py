@@ -230,7 +230,9 @@ def _wide_dtype(dtype: Any) -> Any:
 
 
 def _is_wide_float(value: Any) -> bool:
-    return hasattr(value, "dtype") and is_floating(value) and value.dtype.itemsize > 1
+    """A ref is none. It is as wide as what it was made of, and is rounded where it is read and written."""
+    is_ref = hasattr(getattr(value, "aval", value), "inner_aval")
+    return hasattr(value, "dtype") and not is_ref and is_floating(value) and value.dtype.itemsize > 1
 
 
 def _widened(array: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,15 +11,21 @@ import jax
 
 from ..._core.exceptions import Unsupported, attempt, call_user
 from ..protocols import Flat, Module, State
-from . import modules
+from . import holders, modules
 
 
 class JaxState(State):
     def is_module(self, value: Any) -> bool:
-        return modules.kind_of(value) is not None
+        return modules.kind_of(value) is not None or holders.is_bound_linen(value)
 
     def module(self, value: Any) -> Module | None:
-        return kind(value) if (kind := modules.kind_of(value)) else None
+        return holders.holder_of(value)
+
+    def is_ref(self, value: Any) -> bool:
+        return holders.is_ref(value)
+
+    def is_weights(self, value: Any) -> bool:
+        return "flax.linen" in sys.modules and isinstance(value, Mapping) and isinstance(value.get("params"), Mapping)
 
     def is_statistics(self, value: Any) -> bool:
         return modules.is_state(value)

@@ -9,12 +9,14 @@ import io
 import marshal
 import os
 import pickle
+import pkgutil
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -95,16 +97,31 @@ def plain(value: Any) -> Any:
 
 def shard(tensor: torch.Tensor, axis: int, rank: int, size: int) -> torch.Tensor:
     """A copy, since a view would be sent with all of its storage."""
-    return tensor.detach().tensor_split(size, axis)[rank].contiguous().clone().requires_grad_(tensor.requires_grad)
+    part = tensor.detach().tensor_split(size, axis)[rank].contiguous().clone().requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad is not None:
+        part.grad = shard(tensor.grad, axis, rank, size)
+    return part
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle may drop the file name of a function's code, by which a failure on a rank is located."""
+    """Sends what cloudpickle and torch would lose or refuse."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
+        if isinstance(value, types.CodeType):  # with its file name, by which a failure on a rank is located
             return marshal.loads, (marshal.dumps(value),)  # each rank runs the same Python
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # as `torch.ops` is
+            return pkgutil.resolve_name, (value.__name__,)
+        if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+            return _with_gradient, (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), value.grad)
         return super().reducer_override(value)
+
+
+def _with_gradient(rebuild: Any, arguments: tuple[Any, ...], gradient: torch.Tensor) -> Any:
+    tensor = rebuild(*arguments)
+    tensor.grad = gradient
+    return tensor
 
 
 _PICKLING = types.SimpleNamespace(Pickler=_Pickler, dump=cloudpickle.dump, __name__="cloudpickle")
@@ -187,3 +204,8 @@ def set_random_state(state: list[torch.Tensor]) -> None:
     torch.set_rng_state(state[0])
     if state[1:]:
         torch.cuda.set_rng_state(state[1])
+
+
+def branch_random_state(rank: int) -> None:
+    entropy = [int(torch.randint(2**62, (), device="cpu")), rank]
+    torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

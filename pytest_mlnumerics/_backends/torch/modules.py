@@ -12,6 +12,9 @@ import torch
 
 from ..protocols import Enter, Leave, Module, Slot
 
+# The attributes under which torch.compile, activation checkpointing and FSDP keep what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
 
 class TorchModule(Module):
     """The module itself is changed, since hooks, closures and compiled code all refer to it."""
@@ -23,12 +26,12 @@ class TorchModule(Module):
         # A tied tensor has one name and several places.
         names: dict[int, str] = {}
         self._places: list[tuple[str, Any, str]] = []
-        for prefix, part in self._root.named_modules():
+        for prefix, part in _named_modules(self._root):
             for table in (part._parameters, part._buffers):
                 for key, tensor in table.items():
                     if tensor is None:
                         continue
-                    name = names.setdefault(id(tensor), f"{prefix}.{key}".replace("_orig_mod.", "").lstrip("."))
+                    name = names.setdefault(id(tensor), f"{prefix}.{key}".lstrip("."))
                     if torch.nn.parameter.is_lazy(tensor):
                         raise ValueError(
                             f"the module's {name} has no values yet; call the module once before the check"
@@ -48,8 +51,7 @@ class TorchModule(Module):
                 table[key] = self.slots[name].value
 
     def layers(self) -> dict[str, Any]:
-        named = ((f"{name}.".replace("_orig_mod.", "").rstrip("."), part) for name, part in self._root.named_modules())
-        return {name: part for name, part in named if name}
+        return {name: part for name, part in _named_modules(self._root) if name}
 
     @contextlib.contextmanager
     def watching(self, enter: Enter, leave: Leave) -> Iterator[None]:
@@ -59,3 +61,17 @@ class TorchModule(Module):
                 hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, result: leave(result), always_call=True))
             yield
+
+
+def _named_modules(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Each by the name that it would have without wrappers, so that it pairs with a plain model's."""
+    names: dict[str, tuple[str, torch.nn.Module]] = {}
+    for full, part in root.named_modules():
+        name = ""
+        if full:
+            above, _, key = full.rpartition(".")
+            name, parent = names[above]
+            is_parallel = isinstance(parent, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+            name = name if key in _WRAPPED or is_parallel else f"{name}.{key}".lstrip(".")
+        names[full] = name, part
+        yield name, part

@@ -14,7 +14,7 @@ from ..protocols import Draws, Module, Randomness, State
 from . import tf32
 from .compiling import staying_compiled
 from .interpreter.patching import is_in_use, work_done
-from .modules import TorchModule
+from .parallel import module_of
 from .shared_draws import TorchDraws
 from .sparse import SparseTensor
 
@@ -26,7 +26,7 @@ class TorchState(State):
     def module(self, value: Any) -> Module | None:
         if isinstance(value, torch.Tensor):
             return SparseTensor(value) if "sparse" in str(value.layout) else None
-        return TorchModule(value) if self.is_module(value) else None
+        return module_of(value) if self.is_module(value) else None
 
     def generator_copy(self, value: Any) -> Any:
         return value.clone_state() if isinstance(value, torch.Generator) else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import _backends
+from ..._core import scope
 from ..._core.arguments import check_name, checked_flag
 from ..._core.axes import Axes
 from ..._core.findings import Report
@@ -105,7 +106,7 @@ def check_contract(
         check_name("clause", clause, CLAUSES)
     deterministic = checked_flag("deterministic", deterministic)
     unasked = _unasked_clauses(left_out, batch_axis, checked_flag("large_offsets", large_offsets))
-    request = Request.of(f, args, kwargs, wrt, outputs)
+    request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     keywords = {
         "err_msg": err_msg,
         "seed": seed,
@@ -184,7 +185,9 @@ def _clauses_to_try(contract: Contract, unasked: Mapping[str, Message]) -> set[s
 
     program = contract.run.program
     inapplicable: dict[str, Message] = {}
-    if not _backends.guard(program.framework).sees_memory:
+    if scope.current.has_used_ranks:
+        inapplicable |= dict.fromkeys((*GUARDED_CLAUSES, "inputs", "layouts", "offsets"), Why.ON_RANKS())
+    elif not _backends.guard(program.framework).sees_memory:
         inapplicable |= dict.fromkeys(GUARDED_CLAUSES, Why.GUARD_IS_BLIND(framework=program.framework))
     elif gaps := contract.plain.memory.gaps:
         for clause in GUARDED_CLAUSES:  # they are still tried on what the guard can see, as of a compiled function

@@ -31,6 +31,7 @@ from ..._run.prepare import CallStyle, Request
 from ..._run.program import Program, named_leaves
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
+from ..common.reaching import require_reachable_parameters
 from .derived import WithRule
 from .orders import MODES, GradientCheck
 from .result import GradResult, conclude_gradients, run_and_explain
@@ -143,11 +144,13 @@ def check_grads(
         "formula_rtol": formula_rtol,
     }
     options = _options("check_grads", err_msg, order=order, modes=modes, **keywords)
-    request = Request.of(f, args, kwargs, wrt, outputs)
+    request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     with checking(options.policy) as report:
         scope.current.gradient_checks += 1
         plan = _differentiable_plan(request)
         result = _check(plan, options, report)
+        if wrt is None:
+            require_reachable_parameters(plan.program)
     if not plan.program.has_aliases:
         return result
 

@@ -60,7 +60,8 @@ def typical_step(slopes: Slopes, weights: Array) -> float:
 
 def bisect(rule: Rule, weights: Array, along: Array, slopes: Slopes) -> int:
     """The element of a direction that is most to blame for its miss."""
-    inputs, step = rule.inputs, typical_step(slopes, weights)
+    inputs = rule.inputs
+    step = typical_step(slopes, weights) or inputs.steps_for(along)[0]  # none serves a function that is all noise
     has_kinks = bool(dot(np.abs(weights), slopes.gap))
 
     def differences(part: Array) -> tuple[Array, Array]:

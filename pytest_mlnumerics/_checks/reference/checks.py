@@ -27,6 +27,8 @@ from ..._run.prepare import CallStyle, Request, prepare
 from ..._run.program import Program
 from ..._run.runner import execute
 from ..._run.runs import Mode, Run
+from ..common.reaching import require_reachable_parameters
+from .captured import holding_partners
 from .comparison import blaming_f, compare_with_reference
 from .pairing import Pairing
 from .result import ReferenceResult, conclude_comparison, merged
@@ -87,7 +89,8 @@ def check_reference(
         unbiased: Whether the errors must also be centred on zero, which finds truncation.
         seed: The seed of the cotangents.
         layers: The names of the reference's layers by those of `f`, where they differ.
-        parameters: For a fused layer or a port, a function from the parameters of `f` by name to the reference's.
+        parameters: For a fused layer or a port, a function from the parameters and buffers of `f` by name to the
+            reference's.
         **closeness: The keywords of `assert_close`. An explicit `rtol`, `atol` or `ulps` replaces the measured budget.
 
     Returns:
@@ -114,11 +117,16 @@ def check_reference(
     pairing = Pairing(mutates, layers or {}, parameters)
     ours, theirs = Request.of(f, args, kwargs, wrt, outputs), Request.of(reference, args, kwargs, wrt, outputs)
     with checking(policy):
+        if reference_in in (None, "torch"):
+            ours, theirs = holding_partners(ours, theirs)
         plan = make_plan(ours)
         styles = _reference_styles(theirs, plan.program, reference_in)
         if layers:
             _check_layer_names(layers, plan.program, prepare(theirs, styles[0]))
-        return conclude_comparison(compare_with_reference(plan, theirs, styles, pairing, policy), pairing, policy)
+        compared = compare_with_reference(plan, theirs, styles, pairing, policy)
+        if policy.has_reference and compared.run.is_differentiated and wrt is None and not compared.report.not_passed:
+            require_reachable_parameters(plan.program)
+        return conclude_comparison(compared, pairing, policy)
 
 
 def check_devices(
@@ -172,7 +180,7 @@ def check_devices(
         unbiased=unbiased,
         seed=seed,
     )
-    request = Request.of(f, args, kwargs, wrt, outputs)
+    request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     framework = request.framework
     if framework == "numpy":  # the arguments may be meant for JAX
         with checking(policy):
@@ -243,7 +251,7 @@ def check_autocast(
         "seed": seed,
     }
     policy = _policy("check_autocast", closeness, autocast=autocast_dtype(dtype), **keywords)
-    request = Request.of(f, args, kwargs, wrt, outputs)
+    request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     if request.framework != "torch":
         raise TypeError("autocast belongs to torch; pass torch tensors or a module")
     with checking(policy):

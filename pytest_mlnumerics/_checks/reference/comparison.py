@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ... import _backends
 from ..._core.dtypes import FLOAT16
 from ..._core.exceptions import Unsupported, attempt, first_supported, is_unsupported
-from ..._core.findings import Report, Stop, inconclusive, wrong
+from ..._core.findings import Report, Skip, Stop, inconclusive, wrong
 from ..._core.keys import Key, Kind
 from ..._core.messages import Message
 from ..._core.under_hypothesis import in_example
@@ -32,6 +32,7 @@ from ..._run.program import Program
 from ..._run.runner import execute, session
 from ..._run.runs import Mode, Results, Run
 from ..common.backward import name_of, raises_for
+from .captured import captured_names
 from .draws import doubting_failures, with_draws_of
 from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
 from .reference_runs import ReferenceRuns, run_reference
@@ -55,33 +56,49 @@ def compare_with_reference(
     """The reference is called in the first of `styles` that it supports."""
     __tracebackhide__ = True
 
-    def in_mode(plan: Plan, styles: Sequence[CallStyle], mode: Mode) -> Compared:
+    def in_mode(plan: Plan, styles: Sequence[CallStyle], way: tuple[Mode, bool]) -> Compared:
         __tracebackhide__ = True
+        mode, is_mixed = way
+        plan = _with_program(plan, replace(plan.program, may_use_forward_mode=True)) if is_mixed else plan
 
         def in_style(style: CallStyle) -> tuple[ReferenceRuns, str | None]:
             __tracebackhide__ = True
-            program, why_other_draws = with_draws_of(plan.first, prepare(reference, style))
+            program = replace(prepare(reference, style), may_use_forward_mode=is_mixed)
+            program, why_other_draws = with_draws_of(plan.first, program)
             return run_reference(plan.first, program, mode, pairing, policy), why_other_draws
 
         theirs, why_other_draws = first_supported(styles, in_style)
+        # The reference may read a captured module's values without being differentiable in them.
+        if unread := theirs.results.unconnected & captured_names(theirs.results.run.program):
+            checked = {leaf.name for leaf in plan.program.inputs if leaf.checked} - unread
+            plan = _with_program(plan, plan.program.checking(checked))
+            plan = replace(
+                plan, skips=[*plan.skips, Skip(Part.CAPTURED_PARAMETERS(), Why.UNREAD(names=sorted(unread)))]
+            )
+            theirs, why_other_draws = first_supported(styles, in_style)
         compared = compare_runs(plan, theirs, pairing, policy)
         doubting_failures(compared.report, why_other_draws)
         return compared
 
     autodiff = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy")
-    modes = [Mode.REVERSE, Mode.FORWARD]
-    compared = first_supported(modes, functools.partial(in_mode, plan, styles), autodiff.needs_forward_mode)
+    # The last is for a custom_vjp against a while_loop, which have no mode in common.
+    ways = [(Mode.REVERSE, False), (Mode.FORWARD, False), (Mode.REVERSE, True)]
+    compared = first_supported(ways, functools.partial(in_mode, plan, styles), autodiff.needs_forward_mode)
     if not (compared.run.cotangents and plan.program.has_aliases):
         return compared
 
     # Gradients that are swapped between two arguments add up to the right one.
-    apart = in_mode(plan.unaliased(), [replace(style, unaliased=True) for style in styles], Mode.REVERSE)
+    apart = in_mode(plan.unaliased(), [replace(style, unaliased=True) for style in styles], ways[0])
     for finding in apart.report.findings:
         if finding.key and finding.key.is_derivative:
             reason = Reference.ALSO_UNALIASED(reason=finding.reason) if finding.reason else Reference.UNALIASED()
             compared.report.findings.append(replace(finding, reason=reason))
     compared.report.skips += apart.report.skips
     return compared
+
+
+def _with_program(plan: Plan, program: Program) -> Plan:
+    return replace(plan, program=program, first=replace(plan.first, run=Run(program)))
 
 
 def compare_runs(plan: Plan, theirs: ReferenceRuns, pairing: Pairing, policy: Policy) -> Compared:
@@ -248,7 +265,7 @@ def blaming_f(differentiated: Program | None = None) -> Iterator[None]:
             raise
         if differentiated is None:
             raise Stop(wrong(Reference.FORWARD_RAISES(error=error), cause=error)) from error
-        if differentiated.autodiff.needs_forward_mode(error):
+        if differentiated.autodiff.needs_forward_mode(error) or differentiated.autodiff.needs_reverse_mode(error):
             raise
         notes: list[Message] = [Reference.NO_BACKWARD()]
         if differentiated.autodiff.lacks_mode(error):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._backends import output_trees, owner
 from ..._compare.engine import compare
+from ..._core import scope
 from ..._core.dtypes import FLOAT32
 from ..._core.findings import Report, Stop, wrong
 from ..._core.keys import Key, Kind
@@ -21,6 +22,7 @@ from ..._run.elements import same_bits
 from ..._run.leaves import Leaf, Selectors, selected
 from ..._run.program import Program, is_floating, numeric, slot_name
 from ..._run.runs import Results
+from .captured import captured_names
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ def require_partners(f: Program, reference: Program) -> None:
     ours = {leaf.name: leaf for leaf in f.inputs}
     theirs = {leaf.name: leaf for leaf in reference.inputs}
     for name in quantized_parameters(f):
+        theirs.pop(name, None)
+    for name in captured_names(reference) - {leaf.name for leaf in f.inputs if leaf.checked}:
+        ours.pop(name, None)
         theirs.pop(name, None)
     our_shapes = {(name, leaf.shape) for name, leaf in ours.items() if leaf.checked or name in theirs}
     their_shapes = {(name, leaf.shape) for name, leaf in theirs.items() if leaf.checked or name in ours}
@@ -184,12 +189,15 @@ def compared_writes(ours: Results, theirs: Results, mutates: Selectors, report: 
     their_names = {leaf.name for leaf in theirs.run.program.leaves}
     named = set() if mutates is None else selected("mutates", mutates, list(our_leaves))
     we_write, they_write = ours.written, theirs.written
+    if scope.current.has_used_ranks and (unseen := named - (we_write.keys() & they_write.keys())):
+        raise ValueError(f"the ranks write to their own copies of {min(unseen)}; return it, in place of mutates=")
 
     compared = []
     for name in dict.fromkeys([*we_write, *they_write, *(name for name in our_leaves if name in named)]):
         both_have_it = (name in our_leaves or name in we_write) and (name in their_names or name in they_write)
         is_buffer = name in our_leaves and our_leaves[name].role == "buffer"
-        if both_have_it and (name in named or is_buffer or (name in we_write and name in they_write)):
+        is_ref = name in our_leaves and our_leaves[name].backend.name == "jax"  # which is there to be written
+        if both_have_it and (name in named or is_buffer or is_ref or (name in we_write and name in they_write)):
             compared.append(name)
         else:
             report.skip(Part.WRITE(name=name), Why.ONE_SIDE_WRITES(who="f" if name in we_write else "the reference"))

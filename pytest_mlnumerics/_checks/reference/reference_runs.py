@@ -55,7 +55,7 @@ def run_reference(f: Results, reference: Program, mode: Mode, pairing: Pairing, 
     wants_gradients = policy.grads is not False and not why_no_gradients
 
     if pairing.parameters:
-        reference = Converted.of(reference, program, pairing.parameters)
+        reference = Converted.of(reference, f, pairing)
     reference = renamed(reference, pairing.layers)
     if wants_gradients:
         require_partners(program, reference)
@@ -107,7 +107,9 @@ class _Search:
 
             results = attempt(execute, replace(runs.results.run, mode=mode, vectors=self._vectors(runs.results, mode)))
             if isinstance(results, Unsupported):
-                if reference.autodiff.needs_forward_mode(results.error):
+                if reference.autodiff.needs_forward_mode(results.error) or reference.autodiff.needs_reverse_mode(
+                    results.error
+                ):
                     raise results.error
                 self._declined[dtype] = results
                 # A function that needs NumPy arrays cannot take the tracers that stand for them.

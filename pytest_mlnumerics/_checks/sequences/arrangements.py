@@ -17,7 +17,7 @@ from ..._core.exceptions import Unsupported, attempt, call_user
 from ..._run.program import Bound
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
-from .batch import Arrays, Batch
+from .batch import Arrays, Batch, taken
 from .layouts import Layout
 
 STATE = "the state"  # the key among the keyword arguments under which a step's first state is kept
@@ -146,7 +146,7 @@ def _stateless(bound: Bound) -> Bound:
 
 def _part(x: Any, axis: int, positions: Array, row: int | None) -> Any:
     """Indexing with an array makes a contiguous copy, which a kernel may rely on."""
-    return (x if row is None else x[row : row + 1])[(slice(None),) * axis + (positions,)]
+    return taken(x if row is None else taken(x, 0, np.array([row])), axis, positions)
 
 
 def _real_entries(batch: Batch, outputs: Arrays, real: Array, sequences: int | None = None) -> Arrays:
@@ -182,9 +182,9 @@ def _entries(layout: Layout, output: Any, real: Array, sequences: int | None) ->
 
     rows, positions = np.nonzero(real)
     if (arranged := layout.arranged(output, *real.shape)) is not None:
-        return arranged[rows, positions]
+        return taken(arranged, 0, rows, positions)
     if (positions == real.shape[1] - 1).all() and (last := layout.last_position(output, len(real))) is not None:
-        return last[rows, 0 * positions]
+        return taken(last, 0, rows, 0 * positions)
     return None
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backends import argument_trees, owner
+from ..._backends import NUMPY, argument_trees, owner
 from ..._core.axes import Axes
 from ..._core.dtypes import Array, DType, largest_finite, widen
+from ..._core.exceptions import Unsupported, attempt
 from ..._core.trees import Path, render
 from ..._run.leaves import Leaf, coarsest
 from ..._run.prepare import Request
@@ -67,9 +69,23 @@ class Batch(Program):
     def call(self, bound: Bound, cut: Cut, *extra: Array, row: int | None = None) -> Arrays:
         """The outputs of one call, on a part of each sequence and with `extra` after the other arguments."""
         like = self.sequences[0]
-        added = (like.backend.adopt(values.copy(), like.device) for values in extra)
-        part = self.cut(bound, cut, row)
-        return self.tapped(bound, lambda: Program.invoke(self, part._replace(args=(*part.args, *added))))
+        shards = like.backend.shards_of_rows(like.placement) if self.has_rows else 1
+
+        def outputs(part: Bound, extra: Iterable[Array]) -> Arrays:
+            placement = like.backend.rows_placement(like.placement)
+            added = [like.backend.adopt(values.copy(), like.device, None, placement) for values in extra]
+            return self.tapped(bound, lambda: Program.invoke(self, part._replace(args=(*part.args, *added))))
+
+        part, rows = self.cut(bound, cut, row), self.rows if row is None else 1
+        if rows % shards == 0 or any(values.ndim == 1 for values in extra):  # offsets, of sequences in one row
+            return outputs(part, extra)
+        if not isinstance(found := attempt(outputs, part, extra), Unsupported):
+            return found
+        # A function that is mapped over devices needs as many rows on each, so rows are repeated.
+        repeated = np.arange(math.lcm(rows, shards)) % rows
+        filled = self.cut(part, lambda x, _: taken(x, 0, repeated), repeated)
+        found = outputs(filled, (values[repeated] for values in extra))
+        return {name: taken(y, 0, np.arange(rows)) if y.shape[:1] == repeated.shape else y for name, y in found.items()}
 
     def tapped(self, bound: Bound, run: Callable[[], Any]) -> Arrays:
         def outputs() -> Arrays:
@@ -77,14 +93,14 @@ class Batch(Program):
 
         return self.tap(bound, outputs) if self.tap else outputs()
 
-    def cut(self, bound: Bound, cut: Cut, row: int | None = None) -> Bound:
+    def cut(self, bound: Bound, cut: Cut, row: int | Array | None = None) -> Bound:
         """With a `row`, the arguments that have only rows are cut down to it."""
 
         def mapped(root: str, tree: Any) -> Any:
             def visit(path: Path, leaf: Any) -> Any:
                 name = root + render(path)
                 if row is not None and name in self.row_axes:
-                    return leaf[(slice(None),) * self.row_axes[name] + (np.array([row]),)]
+                    return taken(leaf, self.row_axes[name], np.atleast_1d(row))
                 return cut(leaf, self.axes[name]) if name in self.axes else leaf
 
             return argument_trees.map(visit, tree)
@@ -140,6 +156,11 @@ class Batch(Program):
                 steps = rng.integers(1, ids.size, values.shape)
                 others[leaf.name] = ids[(np.searchsorted(ids, values) + steps) % ids.size]
         return others
+
+
+def taken(array: Any, axis: int, *indices: Array) -> Any:
+    """`array` indexed with one array for each axis from `axis` on."""
+    return (owner(array) or NUMPY).taken(array, axis, *indices)
 
 
 class Size(NamedTuple):

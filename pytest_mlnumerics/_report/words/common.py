@@ -66,6 +66,11 @@ class Remark(Wording):
 class Doubt(Wording):
     """The ways in which a comparison is inconclusive."""
 
+    UNREACHED_PARAMETERS = (
+        "the function closes over a model's parameters, so their gradients were not checked. Give the module itself as"
+        " the function or in args, or bind its variables with module.bind or jax.tree_util.Partial. To leave them out,"
+        " name the gradients that you want in wrt="
+    )
     SHARED_BIAS = (
         "f and the reference are equally far from the float64 result in this dtype, and rounding does not explain that."
         " The reference behaves differently here (a default eps, random draws, a stalled sum, an underflow): fix that,"

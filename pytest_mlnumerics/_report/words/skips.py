@@ -79,6 +79,8 @@ class Why(Wording):
     NO_LARGE_OFFSETS = "large_offsets is off"
     GUARD_IS_BLIND = "the guard cannot see {framework}'s allocations"
     GUARD_MISSED_SOME = "the guard checked what it saw, but {gap}"
+    UNREAD = "the reference has no gradient for {names:first 3}"
+    ON_RANKS = "the ranks work on copies in their own processes; run the check in a test with the ranks marker"
     NO_LAYOUTS = "{framework} arrays have no layouts"
     IMMUTABLE = "{framework} arrays cannot be written"
     NO_ROOM = "the device has no room for 2^32 elements ({error:error})"

@@ -16,7 +16,7 @@ from ..._run.leaves import Selectors
 from ..._run.prepare import Request
 from .batching import check_vmap
 from .compiling import check_jit, check_torch_compile
-from .subject import Subject
+from .subject import Subject, with_refs_inside
 
 _COMPILERS = {"torch": ("torch.compile", check_torch_compile), "jax": ("jit", check_jit)}
 
@@ -64,6 +64,7 @@ def check_transforms(
     request = Request.of(f, args, kwargs, wrt, outputs)
     if request.framework == "numpy":
         raise TypeError("NumPy has no transforms; pass torch tensors or JAX arrays")
+    request = with_refs_inside(request)
     shared = {"grads": grads, "wrt": wrt, "mutates": mutates, "precision": precision, "formula_rtol": formula_rtol}
     # A preset ends the search for a tolerance, so that no marker or ini option loosens this check.
     subject = Subject.of(request, policy, {"preset": "scaled", "seed": seed, "err_msg": err_msg, **shared, **options})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -45,6 +46,24 @@ class Call(NamedTuple):
     def of(self, f: Function) -> Any:
         __tracebackhide__ = True
         return call_user(f, *self.args, **self.kwargs)
+
+
+def with_refs_inside(request: Request) -> Request:
+    """A function that takes an array for each of JAX's refs, and also returns what it has written there."""
+    given = Call(request.args, request.kwargs)
+    refs = {name: x for name, x in given.leaves().items() if _backends.state(request.framework).is_ref(x)}
+    if not refs:
+        return request
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        call = Call(args, kwargs)
+        new = {name: sys.modules["jax"].new_ref(x) for name, x in call.leaves().items() if name in refs}
+        result = call.with_leaves(new).of(request.function)
+        result = result if request.outputs is None else call_user(request.outputs, result)
+        return result, {name: ref[...] for name, ref in new.items()}
+
+    plain = given.with_leaves({name: ref[...] for name, ref in refs.items()})
+    return replace(request, function=function, args=plain.args, kwargs=plain.kwargs, outputs=None)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,15 @@ _LONGEST_WAIT = 2000
 def install(patches: Patches) -> None:
     interpreter = patches.interpreter
     patches.wrap(interpreter.GridExecutor, "__call__", functools.partial(_launch, interpreter))
+    patches.wrap(interpreter.InterpreterBuilder, "create_dot", _dot)
     _Conditions().install(patches)
+
+
+def _dot(original: Callable[..., Any], builder: Any, left: Any, right: Any, total: Any, *more: Any) -> Any:
+    """The compiler refuses this. The interpreter would go on with the accumulator's bytes under another type."""
+    if left.data.dtype.itemsize > total.data.dtype.itemsize:
+        raise AssertionError(f"tl.dot cannot add products of {left.dtype} to an accumulator of {total.dtype}")
+    return call_user(original, builder, left, right, total, *more)
 
 
 def _launch(interpreter: Any, original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
