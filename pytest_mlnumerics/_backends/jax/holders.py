@@ -52,7 +52,7 @@ class BoundLinen(Module):
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        bound = value.__self__ if inspect.ismethod(value) else value
+        bound: Any = value.__self__ if inspect.ismethod(value) else value
         self._unbound, variables = bound.unbind()
         self._options = {"mutable": bound.scope.mutable, "rngs": dict(bound.scope.rngs)}
         self._structure: Any = jax.tree_util.tree_structure(variables)

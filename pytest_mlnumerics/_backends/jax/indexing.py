@@ -40,7 +40,7 @@ def taken(array: Any, axis: int, indices: tuple[Array, ...]) -> Any:
 class _Selection:
     def __init__(self, axis: int, indices: tuple[Array, ...], shape: tuple[int, ...], sharding: Any) -> None:
         self.axis, self.indices, self.shape, self.sharding = axis, indices, shape, sharding
-        self.index = (slice(None),) * axis + indices
+        self.index: Any = (slice(None),) * axis + indices
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

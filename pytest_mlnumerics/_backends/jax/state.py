@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -44,7 +44,7 @@ class JaxState(State):
         return not isinstance(traced, Unsupported) and "random_bits" in str(traced)
 
     def uses_tf32(self, device: str) -> bool:
-        is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
+        is_exact = cast(Any, jax.config).jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
         return device.startswith("cuda") and not is_exact
 
     def during_check(self) -> list[Callable[[], AbstractContextManager[Any]]]:

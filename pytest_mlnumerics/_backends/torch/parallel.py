@@ -19,7 +19,7 @@ from .modules import TorchModule
 
 
 def module_of(value: Any) -> TorchModule:
-    root = value.__self__ if inspect.ismethod(value) else value
+    root = getattr(value, "__self__", value)
     if any(_reduces_gradients(part) for part in root.modules()):
         return DataParallelModule(value)
     return TensorParallelModule(value) if any(map(is_sharded, root.parameters())) else TorchModule(value)
@@ -74,7 +74,7 @@ class DataParallelModule(TensorParallelModule):
     the gradients are read from there after a real backward pass."""
 
     def __init__(self, value: Any) -> None:
-        _reshard(value.__self__ if inspect.ismethod(value) else value)
+        _reshard(getattr(value, "__self__", value))
         super().__init__(value)
         self._parameters = {name: self._own[name] for name, slot in self.slots.items() if slot.is_parameter}
 
@@ -129,7 +129,7 @@ def _local(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def _reshard(root: torch.nn.Module) -> None:
+def _reshard(root: Any) -> None:
     """After a forward pass, the root of FSDP2 keeps whole parameters in place of its shards."""
     for part in filter(_is_fsdp, root.modules()):
         part.reshard()

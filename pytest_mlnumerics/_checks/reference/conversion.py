@@ -56,8 +56,8 @@ class Converted(Program):
             *(replace(x, name=sources[_name(x)]) for x in moved),
             *(x for x in reference.inputs if x not in targets),
         )
-        fields = {"inner": reference, "convert": pairing.parameters, "sources": sources, "targets": targets}
-        return cls(**reference.parts(inputs=inputs), **fields, partners=partners)
+        parts = reference.parts(inputs=inputs, sources=sources, targets=targets, partners=partners)
+        return cls(**parts, inner=reference, convert=pairing.parameters)
 
     def bind(self, arrays: Sequence[Any], *, writable: bool = True) -> Bound:
         array_of = dict(zip((leaf.name for leaf in self.leaves), arrays, strict=True))
