@@ -35,6 +35,7 @@ nav:
       - Check compilation and vmap: transforms.md
       - Test a Triton kernel: triton.md
       - Test sequences: sequences.md
+      - Test training: training.md
       - Test several ranks: ranks.md
       - Test quantisation: quantization.md
       - Find the layer or the NaN: locating.md

@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from ._core.results import CheckResult
     from ._core.tolerances import Tolerance
     from ._ranks.adapter import on_ranks
+    from ._suites.training.optimizers import check_optimizer
+    from ._suites.training.resuming import check_resume
+    from ._suites.training.steps import check_steps
     from ._suites.transforms.checks import check_transforms
     from .plugin.decorators import (
         requires,
@@ -68,10 +71,13 @@ __all__ = [
     "check_grads",
     "check_incremental",
     "check_jvp",
+    "check_optimizer",
     "check_packing",
     "check_padding",
     "check_quantizer",
     "check_reference",
+    "check_resume",
+    "check_steps",
     "check_transforms",
     "check_vjp",
     "objects_are_equal",
@@ -111,6 +117,9 @@ _HOMES = {
     "_checks.sequences.packing": ("check_packing",),
     "_checks.sequences.padding": ("check_padding",),
     "_ranks.adapter": ("on_ranks",),
+    "_suites.training.optimizers": ("check_optimizer",),
+    "_suites.training.resuming": ("check_resume",),
+    "_suites.training.steps": ("check_steps",),
     "_checks.quantizer.checks": ("check_quantizer",),
     "_core.results": ("CheckResult",),
     "_suites.transforms.checks": ("check_transforms",),

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import inspect
 import os
 import sys
 import warnings
@@ -74,13 +77,17 @@ def reply_to(call: Call, rank: int) -> Reply:
         branch_randomness(rank)
     reply = Reply()
 
-    def sendable(path: Path, leaf: Any) -> Any:
+    def sendable(path: Path, leaf: Any, prefix: str = "") -> Any:
         if distributed.is_sharded(leaf):
-            reply.whole.add(render(path))
+            reply.whole.add(prefix + render(path))
             leaf = distributed.whole(leaf)
         return distributed.plain(leaf)
 
-    reply.result = output_trees.map(sendable, call_user(call.function, *call.args, **call.kwargs))
+    result = call_user(call.function, *call.args, **call.kwargs)
+    if inspect.isgenerator(result):  # each state is copied before the next step writes to it
+        steps = ((functools.partial(sendable, prefix=f"[{index}]"), state) for index, state in enumerate(result))
+        result = [copy.deepcopy(output_trees.map(*step)) for step in steps]
+    reply.result = output_trees.map(sendable, result)
     return reply
 
 

@@ -113,14 +113,14 @@ def check_reference(
         "unbiased": unbiased,
         "seed": seed,
     }
-    policy = _policy("check_reference", closeness, factor=factor, **keywords)
+    policy = reference_policy("check_reference", closeness, factor=factor, **keywords)
     pairing = Pairing(mutates, layers or {}, parameters)
     ours, theirs = Request.of(f, args, kwargs, wrt, outputs), Request.of(reference, args, kwargs, wrt, outputs)
     with checking(policy):
         if reference_in in (None, "torch"):
             ours, theirs = holding_partners(ours, theirs)
         plan = make_plan(ours)
-        styles = _reference_styles(theirs, plan.program, reference_in)
+        styles = reference_styles(theirs, plan.program, reference_in)
         if layers:
             _check_layer_names(layers, plan.program, prepare(theirs, styles[0]))
         compared = compare_with_reference(plan, theirs, styles, pairing, policy)
@@ -170,7 +170,7 @@ def check_devices(
         InconclusiveCheck: If rounding could hide a fault.
     """
     __tracebackhide__ = True
-    policy = _policy(
+    policy = reference_policy(
         "check_devices",
         closeness,
         grads=grads,
@@ -250,7 +250,7 @@ def check_autocast(
         "unbiased": unbiased,
         "seed": seed,
     }
-    policy = _policy("check_autocast", closeness, autocast=autocast_dtype(dtype), **keywords)
+    policy = reference_policy("check_autocast", closeness, autocast=autocast_dtype(dtype), **keywords)
     request = Request.of(f, args, kwargs, wrt, outputs).holding_captured_modules()
     if request.framework != "torch":
         raise TypeError("autocast belongs to torch; pass torch tensors or a module")
@@ -265,7 +265,7 @@ def check_autocast(
         return conclude_comparison(compare_with_reference(plan, request, [plain], Pairing(), policy), Pairing(), policy)
 
 
-def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
+def reference_policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     if "check_device" in closeness:
         raise TypeError("check_device has no effect in a check, whose reference may run elsewhere; leave it out")
     options, err_msg = options_from_keywords(closeness)
@@ -273,7 +273,8 @@ def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     # Under autocast, lost digits in a tail are a fault of the function's casts.
     doubts_tails = "autocast" not in keywords
     policy = make_policy(check, err_msg=err_msg, closeness=options, doubts_tails=doubts_tails, **keywords)
-    policy = replace(policy, has_reference=check == "check_reference" and not _is_against_itself.get())
+    has_reference = check not in ("check_devices", "check_autocast") and not _is_against_itself.get()
+    policy = replace(policy, has_reference=has_reference)
 
     is_explicit = all(map(options.is_explicit, (FLOAT64, FLOAT32, FLOAT16)))
     if is_explicit and (policy.precision or policy.formula_rtol is not None or policy.factor != DEFAULT_FACTOR):
@@ -283,7 +284,7 @@ def _policy(check: str, closeness: dict[str, Any], **keywords: Any) -> Policy:
     return policy
 
 
-def _reference_styles(reference: Request, f: Program, reference_in: str | None) -> list[CallStyle]:
+def reference_styles(reference: Request, f: Program, reference_in: str | None) -> list[CallStyle]:
     """How to try calling the reference, the best first."""
     if reference_in is not None:
         check_name("framework", reference_in, _backends.FRAMEWORKS)
