@@ -39,15 +39,16 @@ def test_a_norm_whose_backward_pass_uses_atomics(kernels, randn, dtype):
 
 
 @narrow_floats
-def test_a_matmul_in_16_bits(kernels, randn, dtype):
+def test_a_matmul_in_16_bits(kernels, randn, card, dtype):
     args = randn(40, 1000, dtype=dtype), randn(1000, 33, dtype=dtype)
-    check_reference(kernels.matmul, torch.matmul, args)
+    grads = card == "cuda"  # the interpreter takes a minute for them
+    check_reference(kernels.matmul, torch.matmul, args, grads=grads)
     with pytest.raises(AssertionError):
-        check_reference(partial(kernels.matmul, narrow_sum=True), torch.matmul, args)
+        check_reference(partial(kernels.matmul, narrow_sum=True), torch.matmul, args, grads=grads)
 
 
-def test_a_matmul_in_tf32(kernels, randn):
-    args = randn(40, 64), randn(64, 33)
+def test_a_matmul_in_tf32(kernels, randn, card):
+    args = (randn(40, 64), randn(64, 33)) if card == "cuda" else (randn(9, 20), randn(20, 7))
     check_reference(kernels.matmul, torch.matmul, args, precision="tf32")
     check_grads(kernels.matmul, args, precision="tf32")
     with pytest.raises(AssertionError, match="wrong"):

@@ -67,7 +67,9 @@ def test_without_a_baseline_dtypes_are_still_checked():
 def test_a_function_must_use_the_copies_that_it_is_given():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     with pytest.raises(ValueError, match="reads your own"):
-        check_grads(lambda weight, x: layer(x), (layer.weight, x))
+        weight = layer.weight
+        check_grads(lambda _, x: x @ weight.T, (weight, x))
+    assert "args[0]" in check_grads(lambda _, x: layer(x), (layer.weight, x)).arguments
     with pytest.raises(ValueError, match="reads your own"):
         check_reference(lambda y, z: x * z, lambda y, z: x * z, (x, x + 1))
     with pytest.raises(ValueError, match="no output is connected"):

@@ -62,6 +62,8 @@ def _parameters(value: Any) -> dict[str, Any]:
 
 def captured_names(program: Program) -> set[str]:
     """The leaves that belong to captured modules."""
+    if not program.held:
+        return set()
     keys = {key for place in program.places[len(program.places) - len(program.held) :] for key in place.slots.values()}
     keys -= {place.key for place in program.places}
     return {leaf.name for key, leaf in zip(program.keys, program.leaves, strict=True) if key in keys}

@@ -117,7 +117,7 @@ def check_reference(
     pairing = Pairing(mutates, layers or {}, parameters)
     ours, theirs = Request.of(f, args, kwargs, wrt, outputs), Request.of(reference, args, kwargs, wrt, outputs)
     with checking(policy):
-        if reference_in in (None, "torch"):
+        if reference_in in (None, "torch") and parameters is None:
             ours, theirs = holding_partners(ours, theirs)
         plan = make_plan(ours)
         styles = reference_styles(theirs, plan.program, reference_in)
