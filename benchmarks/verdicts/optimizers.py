@@ -36,7 +36,12 @@ OPTAX = {
     "rmsprop": (optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False), torch.optim.RMSprop),
 }
 # By group and case, the alarms that are real differences. docs/benchmarks.md says how each is confirmed.
-REAL = set()
+REAL = {(name, torch.bfloat16) for name in (*OPTAX, "SGD, fused", "RMSprop, foreach")}
+CANNOT_TAKE_STRIDES = ("SGDP", "AdamP")
+# They take a model, another optimizer, a closure or special parameters.
+NEED_MORE = ("BaseOptimizer", "SAM", "BSAM", "GSAM", "WSAM", "FriendlySAM", "LookSAM", "AdaGO", "AdaMuon", "Muon")
+NEED_MORE += ("DistributedMuon", "MuonClip", "NorMuon", "AdaHessian", "SophiaH", "AliG", "AdamMini", "Ranger21")
+NEED_MORE += ("SaRA", "SpectralSphere")
 
 
 def final_weights(make, dtype):
@@ -59,7 +64,10 @@ def declare(name, make, reference, dtypes=DTYPES, fault=None, **options):
     for dtype in dtypes:
         peers = None if isinstance(make, tuple) else {PEER: partial(by_hand, make, reference, dtype)}
         check = partial(check_optimizer, make, reference, dtype=dtype, **options)
-        case(dtype, expected=expected_for(fault or (name, dtype) in REAL), check=check, peers=peers)
+        expected = (
+            "raises RuntimeError" if name in CANNOT_TAKE_STRIDES else expected_for(fault or (name, dtype) in REAL)
+        )
+        case(dtype, expected=expected, check=check, peers=peers)
 
 
 def master_weights():
@@ -70,10 +78,15 @@ def master_weights():
         case("kept" if keeps else "lost", expected=expected, check=partial(check_steps, *loops, args), peers=peers)
 
 
+def has_foreach_path(kind):
+    return issubclass(kind, torch.optim.Optimizer) and hasattr(kind, "_step_foreach")
+
+
 def groups():
     sides = {}
     for name in STOCK:
         kind = getattr(torch.optim, name)
+        kind = partial(kind, eps=(1e-7, 1e-3)) if name == "Adafactor" else kind  # its default follows the dtype
         for path in {"foreach", "fused"} & inspect.signature(kind).parameters.keys():
             sides["torch.optim", f"{name}, {path}"] = partial(kind, **{path: True}), partial(kind, foreach=False)
     matrices = [0.01 * torch.randn(8, 12, generator=torch.Generator().manual_seed(0))]
@@ -83,8 +96,12 @@ def groups():
         declare, "Muon", *[torch.optim.Muon] * 2, DTYPES[:1], params=matrices, steps=20
     )
 
-    for kind in sorted(set(pytorch_optimizer.OPTIMIZERS.values()), key=lambda kind: kind.__name__):
-        if "foreach" in inspect.signature(kind).parameters and kind.__module__.startswith("pytorch_optimizer"):
+    for kind in filter(inspect.isclass, vars(pytorch_optimizer).values()):
+        if (
+            kind.__module__.startswith("pytorch_optimizer")
+            and kind.__name__ not in NEED_MORE
+            and has_foreach_path(kind)
+        ):
             pair = partial(kind, foreach=True), partial(kind, foreach=False)
             declared["pytorch_optimizer", kind.__name__] = partial(declare, kind.__name__, *pair, DTYPES[:1], steps=20)
 

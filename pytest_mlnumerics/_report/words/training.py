@@ -7,6 +7,7 @@ class Steps(Wording):
     FIRST_WRONG = "first wrong at step {step}, in the change of {names:first 3}"
     OTHER_START = "the two sides differ before the first step, in {names:first 3}"
     LOST = "rounding loses {share:.0%} of the change of {key} over {steps} steps"
+    AT_THE_END = "at the last step, {problem}"
     KEEP_WIDER = "Keep that state in float32."
     NOTHING_CHANGES = "the steps change nothing. Yield what they change and, in a list, put a copy of each state"
 

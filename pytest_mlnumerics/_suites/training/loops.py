@@ -7,7 +7,6 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._backends import argument_trees, owner
 from ..._core.exceptions import call_user
 from .trajectory import Deferred
 
@@ -51,7 +50,7 @@ def torch_loop(
     yield parameters
     for step in range(steps):
         if reloads and step == steps // 2:
-            saved = [argument_trees.map(_copy, call_user(part.state_dict)) for part in parts]
+            saved = [_copied(torch, call_user(part.state_dict)) for part in parts]
             parts = _made(make, parameters)
             for part, state in zip(parts, saved, strict=True):
                 call_user(part.load_state_dict, state)
@@ -78,5 +77,6 @@ def _laid_out(name: str, tensor: Any) -> Any:
     return tensor.T.contiguous().T if name == "strided" else tensor.clone()
 
 
-def _copy(_: object, leaf: Any) -> Any:
-    return leaf.detach().clone() if (backend := owner(leaf)) and backend.name == "torch" else leaf
+def _copied(torch: Any, state: Any) -> Any:
+    """`deepcopy` would copy the tensors' storage, which a record does not follow."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), state)

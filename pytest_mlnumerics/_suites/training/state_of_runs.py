@@ -55,8 +55,10 @@ def _as_one_value(value: Any) -> Any:
         return value if is_readable and not getattr(value, "is_deleted", bool)() else ""
     if isinstance(value, random.Random):
         return str(value.getstate())
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        return str(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state()[1:3])
+    if isinstance(value, np.random.Generator):
+        return str(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return str(value.get_state())
     return value.get_state() if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator) else None
 
 
@@ -76,8 +78,8 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def global_generators() -> dict[str, Any]:
-    _, words, position, *_ = np.random.get_state()
-    states = {"the state of random": random.getstate(), "the state of numpy.random": (bytes(words), position)}  # type: ignore[arg-type]
+    states: dict[str, Any] = {"the state of random": random.getstate()}
+    states["the state of numpy.random"] = str(np.random.get_state())
     if torch := sys.modules.get("torch"):
         states["torch's random state"] = bytes(torch.get_rng_state().numpy())
         for device in _backends.state("torch").accelerators():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._checks.reference.checks import reference_policy, reference_styles
 from ..._checks.reference.comparison import compare_with_reference
 from ..._checks.reference.pairing import Pairing
-from ..._core.findings import Finding, Report, Stop, inconclusive, wrong
+from ..._core.findings import Finding, Report, Stop, Verdict, inconclusive, wrong
 from ..._core.keys import Kind
 from ..._core.messages import Message
 from ..._core.results import CheckResult
@@ -21,10 +21,11 @@ from ..._report.conclusion import checking, conclude
 from ..._report.words.common import Difference
 from ..._report.words.skips import Part
 from ..._report.words.training import Steps
-from ..._run.elements import is_all_zero, same_bits
+from ..._run.elements import is_all_zero, rms_size, same_bits
+from ..._run.leaves import Leaf
 from ..._run.plan import make_plan
 from ..._run.prepare import Request
-from .trajectory import Selection, changes
+from .trajectory import Selection, changes, output_name
 
 
 def check_steps(
@@ -87,14 +88,19 @@ def judge_steps(loops: Loops, selection: Selection, policy: Policy) -> CheckResu
 
         # An early change may be too small to judge. The last one holds all the others.
         last = by_step.get(selection.length or 0, [])
-        for finding in last:
-            if (share := _lost_share(finding)) > GROSS_ERROR:
-                raise Stop(wrong(Steps.LOST(key=finding.key, share=share, steps=selection.length), Steps.KEEP_WIDER()))
-        report.findings += last
         start = {x.key: x.measurement.expected for x in by_step.get(0, []) if x.measurement}
+        for finding in last:
+            if (share := _lost_share(finding, start.get(finding.key), selection.length or 0)) > GROSS_ERROR:
+                raise Stop(wrong(Steps.LOST(key=finding.key, share=share, steps=selection.length), Steps.KEEP_WIDER()))
+        # Short of that, a leaf with the reference's very bits is right, whatever both of them lose.
+        report.findings += [Finding(Verdict.OK, key=x.key) if _equals_reference(x) else x for x in last]
+        if failure := report.failure:
+            raise Stop(
+                inconclusive(Steps.AT_THE_END(problem=failure.problem), *_notes(last, selection.length or 0, policy))
+            )
         results = [(x.measurement.expected, start.get(x.key)) for x in last if x.measurement]
         is_still = (is_all_zero(x) or (not x.dtype.inexact and old and same_bits(x, old)) for x, old in results)
-        if not report.not_passed and all(is_still):
+        if all(is_still):
             raise Stop(inconclusive(Steps.NOTHING_CHANGES()))
         return conclude(policy, report)
 
@@ -127,13 +133,29 @@ def _first_wrong(loops: Loops, right: int, step: int, findings: list[Finding], p
         else:
             right = middle
     failed = Report(findings).wrong
-    notes: list[Message] = [Difference.TABLE(findings=findings), *explanation(failed, policy)]
+    problem = Steps.FIRST_WRONG(step=step, names=failed) if step else Steps.OTHER_START(names=failed)
+    return wrong(problem, *_notes(findings, step, policy))
+
+
+def _notes(findings: list[Finding], step: int, policy: Policy) -> list[Message]:
+    failed = Report(findings).wrong or Report(findings).not_passed
+    in_run = [replace(x, key=x.key._replace(name=output_name(step, x.key.name))) for x in failed if x.key]
+    notes = [Difference.TABLE(findings=findings), *explanation(in_run, policy)]
     if any(note.topic.name == "PRECISION" for note in notes):
         notes.append(Steps.KEEP_WIDER())
-    problem = Steps.FIRST_WRONG(step=step, names=failed) if step else Steps.OTHER_START(names=failed)
-    return wrong(problem, *notes, Difference.IN_DETAIL(findings=failed[:1]))
+    return [*notes, Difference.IN_DETAIL(findings=failed[:1])]
 
 
-def _lost_share(finding: Finding) -> float:
-    budget = finding.measurement and finding.measurement.budget
-    return min(budget.rms_error(), 1.0) if isinstance(budget, Budget) else 0.0
+def _equals_reference(finding: Finding) -> bool:
+    measurement = finding.measurement
+    return bool(measurement and measurement.baseline and same_bits(measurement.actual, measurement.baseline))
+
+
+def _lost_share(finding: Finding, start: Leaf | None, steps: int) -> float:
+    """Its error, up to what rounding the state at each step can cause. More comes from a default eps or the like."""
+    measurement = finding.measurement
+    if measurement is None or not isinstance(measurement.budget, Budget):
+        return 0.0
+    change = rms_size(measurement.expected)
+    possible = steps * measurement.actual.dtype.eps * (change + (rms_size(start) if start else 0))
+    return min(measurement.budget.rms_error(), possible / change, 1.0) if change else 0.0

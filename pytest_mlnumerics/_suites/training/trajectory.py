@@ -79,8 +79,12 @@ def changes(f: Callable[..., Any], selection: Selection, /, *args: Any, **kwargs
         selection.note_length(step)
         kept[step] = latest
     for number, leaves in kept.items():
-        selection.names |= {f"output[{number}][{name!r}]": (number, name) for name in leaves}
+        selection.names |= {output_name(number, name): (number, name) for name in leaves}
     return kept
+
+
+def output_name(step: int, leaf: str) -> str:
+    return f"output[{step}][{leaf!r}]"
 
 
 def _states(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
