@@ -50,14 +50,11 @@ class Schedule:
     def run_signature(self, examples: Examples, reach: Reach, accepts: Callable[[Any], bool]) -> None:
         __tracebackhide__ = True
         longest = {}
-        # If even the shortest example is far over the budget, it is left to the cheaper checks to try many.
-        is_heavy = reach.least_work * self._effort.passes > 2 * _DRAWN_BUDGET
         if reach.least_work:  # the interpreter is too slow for each example in each configuration
             budget = _DRAWN_BUDGET / self._effort.interpreted_examples / self._effort.passes
             longest = {name: reach.longest(name, budget, growth=2) for name in examples.free_sides}
             both = st.tuples(examples.drawn(longest).filter(accepts), st.integers(0, 1000)).map(self._note_number)
-            count = self._effort.interpreted_examples // (2 if is_heavy else 1)
-            self._trials.run(both, self._max_examples or count, self._in_the_drawn_one)
+            self._trials.run(both, self._max_examples or self._effort.interpreted_examples, self._in_the_drawn_one)
         else:
             drawn = examples.drawn(longest).filter(accepts)
             self._trials.run(drawn, self._max_examples or self._effort.examples, self._in_each)
@@ -65,12 +62,11 @@ class Schedule:
         short, long_sides = examples.with_sides({}).filter(accepts), list(self._long_sides(examples, reach, longest))
         if self._tuners.rounds:
             self._trials.run_fixed(short, self._while_tuning)
-        if reach.configurations > 1 and (is_heavy or not long_sides):
+        if reach.configurations > 1 and not long_sides:
             self._trials.run_fixed(short, self._in_each)
         for name, side in long_sides:
             with adding_to_errors([f"with {name} = {side}; if the op is not meant for that, give its sizes in dims="]):
-                check = self._in_the_drawn_one if is_heavy else self._in_each
-                self._trials.run_fixed(examples.with_sides({name: side}).filter(accepts), check)
+                self._trials.run_fixed(examples.with_sides({name: side}).filter(accepts), self._in_each)
         for arguments in examples.with_large_values() if "reference" in self._trials.keywords else ():
             self._trials.run_fixed(arguments, self._where_finite)
 
