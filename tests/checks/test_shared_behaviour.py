@@ -98,15 +98,37 @@ def check_transforms(error, **keywords):
     return mln.check_transforms(f, jnp.asarray(X.numpy()), **keywords)
 
 
+def check_steps(error, **keywords):
+    return mln.check_steps(lambda x: [x, x + x.sin() * (1 + error)], lambda x: [x, x + x.sin()], X, **keywords)
+
+
+def check_optimizer(error, **keywords):
+    def descent(rate):
+        return lambda params: torch.optim.SGD(params, rate)
+
+    return mln.check_optimizer(descent(1 + error), descent(1), steps=2, params=[X], **keywords)
+
+
+def check_resume(error, **keywords):
+    def save(count, folder):
+        (folder / "count").write_text(str(count * (1 + error)))
+
+    def load(folder):
+        return float((folder / "count").read_text())
+
+    return mln.check_resume(float, lambda count: (count + 1, count), save, load, **keywords)
+
+
 CHECKS = [globals()[name] for name in mln.__all__ if name.startswith("check_")]
-WITH_A_REFERENCE = [check_reference, check_devices, check_autocast]
-COMPARE_TWO_RUNS = [check for check in CHECKS if check is not check_quantizer]
-SELECT = [check for check in COMPARE_TWO_RUNS if check not in (check_jvp, check_vjp)]
+WITH_A_REFERENCE = [check_reference, check_devices, check_autocast, check_steps, check_optimizer]
+COMPARE_TWO_RUNS = [check for check in CHECKS if check not in (check_quantizer, check_resume)]
+DRAW_VALUES = [check for check in CHECKS if check not in (check_steps, check_resume)]
+SELECT = [check for check in COMPARE_TWO_RUNS if check not in (check_jvp, check_vjp, check_steps, check_optimizer)]
 MAY_LEAVE_GRADIENTS_OUT = [check for check in SELECT if check is not check_grads]
 
 # Each shared keyword with the checks that take it, a good value, and bad values with their errors.
 KEYWORDS = {
-    "seed": (CHECKS, 7, [(1.5, TypeError, "seed must be an int"), (-1, ValueError, "seed must be at least 0")]),
+    "seed": (DRAW_VALUES, 7, [(1.5, TypeError, "seed must be an int"), (-1, ValueError, "seed must be at least 0")]),
     "err_msg": (CHECKS, "my kernel", [(3, TypeError, "err_msg must be a string")]),
     "precision": (COMPARE_TWO_RUNS, " TF32", [("int8", ValueError, "unknown precision 'int8'")]),
     "formula_rtol": (
@@ -114,7 +136,7 @@ KEYWORDS = {
         1e-3,
         [(-1, ValueError, "formula_rtol must"), ("1%", TypeError, "formula_rtol")],
     ),
-    "kwargs": (SELECT, {}, [([1], TypeError, "kwargs must be a dict")]),
+    "kwargs": ([*SELECT, check_steps], {}, [([1], TypeError, "kwargs must be a dict")]),
     "outputs": (SELECT, lambda y: y, [("logits", TypeError, "outputs must be a function")]),
     "wrt": (SELECT, 0, [(5, ValueError, "wrt=5 selects nothing"), ([1.5], TypeError, "wrt takes positions")]),
     "grads": (MAY_LEAVE_GRADIENTS_OUT, True, [("no", TypeError, "grads must be None, True or False")]),
