@@ -42,7 +42,7 @@ def groups_of(benchmark):
 def run_groups(benchmark, groups, *, with_peers):
     """Yield each group with its outcomes. A benchmark gets new workers, since some change torch's global settings."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, "torch._dynamo"])  # which would take each worker seconds to import
     run = functools.partial(_run_in_worker, benchmark, with_peers)
     with concurrent.futures.ProcessPoolExecutor(min(len(groups), os.cpu_count()), context, _prepare_worker) as pool:
         yield from zip(groups, pool.map(run, groups), strict=True)

@@ -22,7 +22,7 @@ def check(f, args):
 def declare(how, expected):
     f, plain, args = subject(how)
     peers = {PEER: lambda: torch.testing.assert_close(f(*args), plain(*args))}
-    case(expected=expected, check=partial(check, f, args), peers=peers)
+    case("races", expected=expected, check=partial(check, f, args), peers=peers)
 
 
 def groups():
