@@ -105,3 +105,17 @@ def test_optax_against_torch_on_given_parameters():
     check_optimizer(optax.adam(1e-3), torch.optim.Adam, **options)
     with pytest.raises(AssertionError, match="first wrong at step 1,"):
         check_optimizer(optax.adam(1e-3, eps_root=1e-8), torch.optim.Adam, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_fault_in_one_element_at_one_step_fails(make, rng, dtype):
+    def states(start, changes, _):
+        return [start, *(start + change for change in changes)]
+
+    def with_a_spike(start, changes, spike):
+        return [state + spike * (step == 3) for step, state in enumerate(states(start, changes, spike))]
+
+    start, changes = make(rng.standard_normal(2000), dtype), make(rng.standard_normal((5, 2000)), dtype)
+    check_steps(with_a_spike, states, (start, changes, make(np.zeros(2000), dtype)))
+    with pytest.raises(AssertionError, match="first wrong at step 3,"):
+        check_steps(with_a_spike, states, (start, changes, make(5 * (np.arange(2000) == 1), dtype)))

@@ -85,7 +85,7 @@ def check_optimizer(
     args = _as_arrays((weights, gradients), _framework(make), machine.device_name(device or "cpu"))
     loops = Loops(Request(ours, args), Request(theirs, args), _framework(reference))
     policy = steps_policy("check_optimizer", err_msg, precision, formula_rtol)
-    return judge_steps(loops, Selection(samples_others=False, length=steps), policy)
+    return judge_steps(loops, Selection(folds_others=False, length=steps), policy)
 
 
 def _framework(side: Any) -> str:

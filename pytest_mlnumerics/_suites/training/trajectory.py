@@ -13,9 +13,10 @@ from array_api_compat import array_namespace
 from ..._backends import output_trees, owner
 from ..._core.exceptions import call_user
 from ..._core.trees import render
+from ..._run.program import is_floating
 
-# Between the steps that are kept whole, a leaf is sampled at this many elements.
-SAMPLE = 256
+# Between the steps that are kept whole, the elements of a leaf are averaged in this many groups.
+GROUPS = 256
 _END = object()
 
 
@@ -35,7 +36,7 @@ class Selection:
     """The steps that are judged. Both sides share one."""
 
     only: int | None = None  # or else steps 0, 1, 2, 4, 8 and so on, and the last
-    samples_others: bool = True
+    folds_others: bool = True
     length: int | None = None  # the number of steps of the first whole run
     names: dict[str, tuple[int, str]] = field(default_factory=dict)  # the step and the leaf of each output
 
@@ -44,7 +45,7 @@ class Selection:
 
     def needs(self, step: int) -> bool:
         """Until the length is known, any step may be the last."""
-        is_other_needed = self.only is None and (self.samples_others or self.length in (None, step))
+        is_other_needed = self.only is None and (self.folds_others or self.length in (None, step))
         return step == 0 or self.is_whole(step) or is_other_needed
 
     def note_length(self, steps: int) -> None:
@@ -71,8 +72,8 @@ def changes(f: Callable[..., Any], selection: Selection, /, *args: Any, **kwargs
         start = start if step else latest
         if selection.is_whole(step):
             kept[step] = latest
-        elif selection.only is None and selection.samples_others:
-            kept[step] = {name: _sampled(change) for name, change in latest.items()}
+        elif selection.only is None and selection.folds_others:
+            kept[step] = {name: _folded(change) for name, change in latest.items()}
         if step == selection.only:
             break
     else:
@@ -113,8 +114,12 @@ def _change(array: Any, start: Any) -> Any:
     return array.clone() if backend.name == "torch" else array.copy()
 
 
-def _sampled(change: Any) -> Any:
-    flat = array_namespace(change).reshape(change, (-1,))
-    if flat.shape[0] <= SAMPLE:
+def _folded(change: Any) -> Any:
+    """Means to which every element contributes. A sample would miss a fault that a later step undoes."""
+    xp = array_namespace(change)
+    flat = xp.reshape(change, (-1,))
+    if flat.shape[0] <= GROUPS:
         return change
-    return _change(flat[:: flat.shape[0] // SAMPLE | 1], None)  # an odd stride does not stay in one column
+    end = flat.shape[0] - flat.shape[0] % GROUPS
+    fold = xp.mean if is_floating(change) else xp.sum
+    return xp.concat([fold(xp.reshape(flat[:end], (-1, GROUPS)), axis=0), flat[end:]])
