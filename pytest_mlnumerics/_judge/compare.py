@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from .. import _backends
-from .._core.dtypes import FLOAT32
+from .._core.dtypes import FLOAT32, coarser
 from .._core.findings import Finding, Report, Verdict, wrong
 from .._core.keys import Key
 from .._core.tolerances import Tolerance
@@ -23,12 +23,13 @@ from .literals import differs_by_literals
 from .measurement import Measurement, Test
 from .outcomes import finding_for, findings_for
 from .own_noise import sample_own_noise
-from .pairs import Agreement, Comparison, Pair
+from .pairs import Agreement, Allowance, Comparison, Pair
 from .policy import Policy
 from .precision import sample_precision
 from .sampling import Budgets, Sampler
 from .sides import Side
 from .truth import Truth, exact_truth
+from .whole import SHORTEST_ROW
 
 
 def compare(pair: Pair, policy: Policy) -> Report:
@@ -168,20 +169,44 @@ def _measure_real_result(
     expected = comparison.pair.expected
     forbids_roundings = comparison.precision and comparison.precision.eps < comparison.working_dtype.eps
     test = Test.WHOLE if is_settled and not forbids_roundings else Test.WHOLE | Test.ELEMENTS
-    measurement = _measure(key, actual, true, test, comparison, has_formula=has_formula)
+    has_baseline = expected.run.dtype is None or comparison.is_symmetric
+    allowance = comparison.allowance(actual)
+    if has_formula and has_baseline and _is_one_16_bit_rounding(expected[key], true, comparison):
+        allowance = comparison.allowance(actual.cast(coarser(actual.dtype, comparison.working_dtype)))
+    measurement = _measure(key, actual, true, test, comparison, allowance, has_formula=has_formula)
     if has_formula:
         measurement = replace(measurement, formula_rtol=comparison.formula_rtol)
-    if expected.run.dtype is None or comparison.is_symmetric:
+    if has_baseline:
         measurement = replace(measurement, baseline=expected[key])
         if measurement.budget and measurement.budget.is_measured:
             measurement.budget.add(expected[key], is_baseline=True)
     return measurement
 
 
+def _is_one_16_bit_rounding(expected: Leaf, true: Leaf, comparison: Comparison) -> bool:
+    """Whether the expected side has rounded a few numbers, such as a loss, to 16 bits, whatever it then cast them to.
+
+    How near to the truth so few roundings fall is luck, which samples of the same values would only repeat.
+    """
+    dtype = comparison.working_dtype
+    if expected.size >= SHORTEST_ROW or dtype.eps <= FLOAT32.eps or dtype.is_narrow or expected.dtype.is_complex:
+        return False
+    values = expected.cast(FLOAT32)
+    is_on_the_grid = same_bits(values.cast(dtype).cast(FLOAT32), values)
+    return is_on_the_grid and not same_bits(values, true.cast(FLOAT32))
+
+
 def _measure(
-    key: Key, actual: Leaf, expected: Leaf, test: Test, comparison: Comparison, *, has_formula: bool = False
+    key: Key,
+    actual: Leaf,
+    expected: Leaf,
+    test: Test,
+    comparison: Comparison,
+    allowance: Allowance | None = None,
+    *,
+    has_formula: bool = False,
 ) -> Measurement:
-    allowance = comparison.allowance(actual)
+    allowance = allowance or comparison.allowance(actual)
     if not allowance.is_default:
         test = Test.ELEMENTS
     elif (formula_rtol := comparison.policy.formula_rtol) and not has_formula:

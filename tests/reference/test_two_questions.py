@@ -302,3 +302,24 @@ def test_the_noise_of_a_replay_does_not_switch_off_the_gradient_of_a_clip_in_jax
 
     with pytest.raises(AssertionError, match="The formula is wrong"):
         check_reference(lambda x, w: clipped(x, w, 1.2), clipped, (x, w))
+
+
+class TestALossThatTheReferenceRoundsTo16Bits:
+    """The reference's sum is 127.97 before it is rounded, so its own error is tiny by luck."""
+
+    x = torch.tensor([[64.0, 0.21875], [63.5, 0.25]], dtype=torch.bfloat16)
+
+    @staticmethod
+    def reference(x):
+        return x.sum().float()
+
+    def test_a_kernel_that_rounds_the_sums_of_rows_passes(self):
+        check_reference(lambda x: x.sum(1).float().sum(), self.reference, self.x, grads=False)
+
+    def test_a_wrong_formula_fails_though_it_is_less_than_that_rounding(self):
+        with pytest.raises(AssertionError, match="formula"):
+            check_reference(lambda x: x.float().sum() * 1.001, self.reference, self.x, grads=False)
+
+    def test_the_same_kernel_fails_beside_a_reference_that_sums_in_float32(self):
+        with pytest.raises(AssertionError, match="precision"):
+            check_reference(lambda x: x.sum(1).float().sum(), lambda x: x.float().sum(), self.x, grads=False)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +10,7 @@ from unittest import mock
 
 from ...._core.exceptions import call_user
 from ...._core.private import convenience
-from . import arithmetic, libdevice, limits, loops
+from . import arithmetic, libdevice, limits, loops, shortcuts
 from .patching import Patches, work_done
 
 
@@ -23,7 +21,7 @@ def repaired() -> Patches:
         "repair the loops of Triton's interpreter": loops.repair,
         "give Triton's interpreter the functions of libdevice": libdevice.repair,
         "autotune under Triton's interpreter": _repair_autotuner,
-        "speed up Triton's interpreter": _drop_needless_work,
+        "speed up Triton's interpreter": shortcuts.install,
         "tell what Triton's interpreter cannot run": limits.install,
         "count the work of Triton's interpreter": _count_operations,
     }.items():
@@ -61,52 +59,6 @@ def _can_time(autotuner: Any) -> bool:
         return autotuner.driver.active.get_benchmarker() is not None
     except RuntimeError:
         return False
-
-
-def _drop_needless_work(patches: Patches) -> None:
-    """It changes no value. Most of a small kernel's time goes into these steps."""
-    interpreter = patches.interpreter
-    builder = interpreter.interpreter_builder
-
-    # It builds a table of all dtypes for each operation.
-    lookup, known = interpreter._get_np_dtype, dict[str, Any]()
-
-    def numpy_dtype(triton_dtype: Any) -> Any:
-        if (name := triton_dtype.scalar.name) not in known:
-            known[name] = lookup(triton_dtype)
-        return known[name]
-
-    patches.replace(interpreter, "_get_np_dtype", numpy_dtype)
-
-    # It repeats each integer operation in 64 bits, for an assertion that only debugging switches on.
-    if not builder.options.debug:
-        patches.replace(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-
-    # It patches the whole language again for each call of a function inside a kernel, such as `tl.sum`.
-    patched_for: set[int] = set()
-
-    def patch_language(original: Callable[..., Any], function: Any) -> Any:
-        if sys._getframe(2).f_code is not interpreter.InterpretedFunction.__call__.__code__:  # a launch begins
-            patched_for.clear()
-        elif id(function.__globals__) in patched_for:
-            return None
-        patched_for.add(id(function.__globals__))
-        return call_user(original, function)
-
-    patches.wrap(interpreter, "_patch_lang", patch_language)
-
-    # For each launch it asks `inspect` for all members of several modules, to find the builtins among them.
-    def patch_builtins(holder: Any, *more: Any) -> None:
-        for name in _functions_of(holder):
-            if getattr(member := getattr(holder, name), interpreter.tl.core.TRITON_BUILTIN, False):
-                interpreter._patch_attr(holder, name, member, *more)
-
-    patches.replace(interpreter, "_patch_builtin", patch_builtins)
-
-
-@functools.cache
-def _functions_of(holder: Any) -> list[str]:
-    return [name for name, _ in inspect.getmembers(holder, inspect.isfunction)]
 
 
 def _count_operations(patches: Patches) -> None:
