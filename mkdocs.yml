@@ -36,6 +36,7 @@ nav:
       - Test a Triton kernel: triton.md
       - Test sequences: sequences.md
       - Test training: training.md
+      - Test random code: random.md
       - Test several ranks: ranks.md
       - Test quantisation: quantization.md
       - Find the layer or the NaN: locating.md

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._backends.general.arrays import Backend
     from ._capabilities.requirements import available
     from ._checks.contract.checks import ContractResult, check_contract
+    from ._checks.distribution.checks import DistributionResult, check_distribution
     from ._checks.finite import FiniteResult, check_finite
     from ._checks.gradients.checks import check_grads, check_jvp, check_vjp
     from ._checks.gradients.result import GradResult
@@ -55,6 +56,7 @@ __all__ = [
     "Backend",
     "CheckResult",
     "ContractResult",
+    "DistributionResult",
     "FiniteResult",
     "GradResult",
     "InconclusiveCheck",
@@ -67,6 +69,7 @@ __all__ = [
     "check_causal",
     "check_contract",
     "check_devices",
+    "check_distribution",
     "check_finite",
     "check_grads",
     "check_incremental",
@@ -107,6 +110,7 @@ _HOMES = {
     "_capabilities.requirements": ("available",),
     "_compare.assertions": ("allclose", "assert_close", "objects_are_equal", "tolerance"),
     "_checks.contract.checks": ("ContractResult", "check_contract"),
+    "_checks.distribution.checks": ("DistributionResult", "check_distribution"),
     "_checks.finite": ("FiniteResult", "check_finite"),
     "_checks.gradients.checks": ("check_grads", "check_jvp", "check_vjp"),
     "_checks.gradients.result": ("GradResult",),

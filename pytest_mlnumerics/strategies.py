@@ -21,7 +21,7 @@ from . import _backends
 from ._capabilities.requirements import available
 from ._core import dtypes as _dtypes
 from ._core.arguments import check_keywords, check_name, checked_flag, checked_int
-from ._core.under_hypothesis import print_as
+from ._core.under_hypothesis import print_as, replay_torchs_draws
 from ._strategies import drawing, recipe, sizes
 from ._strategies.operands import operand_tuples, requests_for
 from ._strategies.ranges import every_value
@@ -410,3 +410,6 @@ def indices(
         return tensors(shape, found, framework=framework, device=device, min_value=0, max_value=size - 1, unique=unique)
 
     return dtype.flatmap(of_dtype) if isinstance(dtype, st.SearchStrategy) else of_dtype(dtype)
+
+
+replay_torchs_draws()

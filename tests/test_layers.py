@@ -22,6 +22,7 @@ ROWS = [
         "_checks.gradients",
         "_checks.reference",
         "_checks.contract",
+        "_checks.distribution",
         "_checks.finite",
         "_checks.quantizer",
         "_checks.sequences",

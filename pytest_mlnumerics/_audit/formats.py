@@ -61,8 +61,7 @@ def as_html(sites: Iterable[Site], root: Path, incomplete: Sequence[str] = ()) -
         legend="".join(f'<li><b class="{name}">{name}</b> {text}</li>' for name, text in _MEANINGS.items()),
         histogram=_histogram(rows),
         rows="\n".join(map(_table_row, rows)),
-        failures="\n".join(figure(row) for row in rows for figure in (_heat_map, _depth_plot) if figure(row))
-        or "<p>None.</p>",
+        failures="\n".join(figure(row) for row in rows for figure in _FIGURES if figure(row)) or "<p>None.</p>",
     )
     return text.encode("utf-8", "backslashreplace").decode()  # a test id may hold a lone surrogate
 
@@ -208,3 +207,27 @@ def _depth_plot(row: dict[str, Any]) -> str:
         f"<small>Error over budget by depth, on a log scale.{blame}</small>"
         "</figcaption></figure>"
     )
+
+
+def _draws_plot(row: dict[str, Any]) -> str:
+    """For each outcome, its share of the draws beside the expected one. A root scale keeps a tail visible."""
+    if not (bars := (row["place"] or {}).get("histogram")):
+        return ""
+    tallest = max(max(bar["share"], bar["expected"]) for bar in bars)
+    shapes = []
+    for number, bar in enumerate(bars):
+        top = 26 * number + 4
+        shapes.append(f'<text x="4" y="{top + 14}">{html.escape(bar["label"])}</text>')
+        for name, offset, colour in ("expected", 0, "hsl(210 60% 70%)"), ("share", 11, "hsl(8 70% 55%)"):
+            length = 200 * math.sqrt(max(bar[name], 0) / tallest)
+            shapes.append(f'<rect x="170" y="{top + offset}" width="{length:.0f}" height="10" fill="{colour}"/>')
+            shapes.append(f'<text x="{174 + length:.0f}" y="{top + offset + 9}">{100 * bar[name]:.3g}%</text>')
+    return (
+        f'<figure><svg width="430" height="{26 * len(bars) + 4}" font-size="11">{"".join(shapes)}</svg>'
+        f"<figcaption>{html.escape(_where(row))}"
+        "<small>The expected share of each outcome in blue, and the drawn one in red, on a root scale.</small>"
+        "</figcaption></figure>"
+    )
+
+
+_FIGURES = (_heat_map, _depth_plot, _draws_plot)

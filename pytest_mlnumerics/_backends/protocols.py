@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -298,6 +298,10 @@ class State:
     def is_generator(self, value: Any) -> bool:
         """Whether `value` is a random generator, or a key."""
         return self.generator_copy(value) is not None
+
+    def new_keys(self, key: Any, seed: int) -> Iterator[Any]:
+        """Endless keys of the same kind and shape as `key`, which follow from it and from `seed`."""
+        raise NotImplementedError
 
     def draws(self, function: Flat, arrays: Sequence[Any]) -> bool:
         """Whether `function` draws from a key that it makes or holds by itself."""

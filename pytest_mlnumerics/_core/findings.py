@@ -66,6 +66,14 @@ class Skip(NamedTuple):
     is_requested: bool = False  # the caller left it out, so pytest's summary does not mention it
 
 
+class Bar(NamedTuple):
+    """Of a histogram of draws."""
+
+    label: Message
+    share: float
+    expected: float
+
+
 @dataclass(frozen=True)
 class Location:
     """Where a failure began."""
@@ -74,6 +82,7 @@ class Location:
     layer: str | None = None  # the first wrong layer
     layer_notes: Sequence[Message] = ()
     judged_layers: list[dict[str, Any]] | None = None  # for the plot in the HTML report
+    histogram: Sequence[Bar] = ()  # likewise
 
 
 @dataclass

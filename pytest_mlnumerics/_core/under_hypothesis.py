@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -86,3 +87,35 @@ def counted_example() -> Iterator[None]:
             raise
         running.inconclusive[running.examples] = str(error)
         sys.modules["hypothesis"].reject()
+
+
+class _TorchGenerators:
+    """torch's global generators as a `random.Random`. It neither loads torch nor starts an accelerator."""
+
+    def _generators(self) -> list[Any]:
+        if (torch := sys.modules.get("torch")) is None:
+            return []
+        started = [module for module in (torch.cuda, torch.xpu) if module.is_initialized()]
+        return [torch.default_generator, *(each for module in started for each in module.default_generators)]
+
+    def seed(self, seed: int) -> None:
+        for generator in self._generators():
+            generator.manual_seed(seed % 2**64)
+
+    def getstate(self) -> list[tuple[Any, Any]]:
+        return [(generator, generator.get_state()) for generator in self._generators()]
+
+    def setstate(self, states: list[tuple[Any, Any]]) -> None:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@functools.cache
+def replay_torchs_draws() -> None:
+    """Hypothesis seeds Python and NumPy for each example, and then puts them back. Have it do so for torch."""
+    from hypothesis import register_random
+
+    register_random(_TORCH_GENERATORS)
+
+
+_TORCH_GENERATORS = _TorchGenerators()

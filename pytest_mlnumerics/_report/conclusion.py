@@ -134,5 +134,7 @@ def _record(policy: Policy, report: Report) -> None:
         place |= {"layer": report.location.layer, "layers": report.location.judged_layers}
     if report.location.began_at is not None:
         place["began_at"] = word(report.location.began_at)
+    if bars := report.location.histogram:
+        place["histogram"] = [{"label": word(bar.label), "share": bar.share, "expected": bar.expected} for bar in bars]
     margin.place = place or None
     scope.current.record(policy.check, margin)

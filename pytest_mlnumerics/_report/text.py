@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._compare.report import report
 from .._core.exceptions import Unsupported, described
-from .._core.findings import Finding, Stop
+from .._core.findings import Bar, Finding, Stop
 from .._core.keys import Key
 from .._core.messages import Message
 from . import measurements
@@ -16,6 +16,7 @@ from .words.common import NAME_OF_KIND, Frame
 from .words.gradients import MODE_NAMES
 
 _ORDINALS = ("first", "second", "third")
+_BAR_LENGTH = 30
 
 
 def word(value: Any) -> str:
@@ -59,6 +60,16 @@ def _chunk(index: int) -> str:
     return f"the {_ORDINALS[index]} chunk" if index < len(_ORDINALS) else f"chunk {index + 1}"
 
 
+def _histogram(bars: Sequence[Bar]) -> str:
+    labels, tallest = [word(bar.label) for bar in bars], max(bar.share for bar in bars)
+    width = max(map(len, labels))
+    lines = [f"{'':{width}}  {'expected':>8}  {'drawn':>8}"]
+    for label, bar in zip(labels, bars, strict=True):
+        shares = (f"{_FORMATS['percent'](max(share, 0)):>8}" for share in (bar.expected, bar.share))
+        lines.append("  ".join([label.ljust(width), *shares, "#" * round(_BAR_LENGTH * bar.share / tallest)]))
+    return "\n".join(lines)
+
+
 # The formats that a template may use beside Python's own and "first N", as in "{names:and}".
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "": word,
@@ -73,6 +84,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "percent": lambda share: f"{100 * share:.3g}%",
     "mode": MODE_NAMES.__getitem__,
     "chunk": _chunk,
+    "histogram": _histogram,
     "described": lambda leaf: leaf.described(),
     "with article": lambda key: f"the {word(key)}" if key.is_derivative else word(key),
     "comparison": report,

@@ -160,6 +160,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if running is None:
         return (yield)
     _enter_switches(item)
+    if "hypothesis" in sys.modules and "torch" in sys.modules:
+        from .._core.under_hypothesis import replay_torchs_draws
+
+        replay_torchs_draws()
     with contextlib.ExitStack() as stack:
         is_guarded = "guard_memory" in running.marks or item.config.option.mlnumerics_guard
         if is_guarded and "ranks" not in running.marks:

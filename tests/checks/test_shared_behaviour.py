@@ -119,9 +119,14 @@ def check_resume(error, **keywords):
     return mln.check_resume(float, lambda count: (count + 1, count), save, load, **keywords)
 
 
+def check_distribution(error, **keywords):
+    expected = torch.distributions.Uniform(0, 1)
+    return mln.check_distribution(lambda: torch.rand(512) * (1 - error), expected, calls=64, **keywords)
+
+
 CHECKS = [globals()[name] for name in mln.__all__ if name.startswith("check_")]
 WITH_A_REFERENCE = [check_reference, check_devices, check_autocast, check_steps, check_optimizer]
-COMPARE_TWO_RUNS = [check for check in CHECKS if check not in (check_quantizer, check_resume)]
+COMPARE_TWO_RUNS = [check for check in CHECKS if check not in (check_quantizer, check_resume, check_distribution)]
 DRAW_VALUES = [check for check in CHECKS if check not in (check_steps, check_resume)]
 SELECT = [check for check in COMPARE_TWO_RUNS if check not in (check_jvp, check_vjp, check_steps, check_optimizer)]
 MAY_LEAVE_GRADIENTS_OUT = [check for check in SELECT if check is not check_grads]
@@ -136,8 +141,8 @@ KEYWORDS = {
         1e-3,
         [(-1, ValueError, "formula_rtol must"), ("1%", TypeError, "formula_rtol")],
     ),
-    "kwargs": ([*SELECT, check_steps], {}, [([1], TypeError, "kwargs must be a dict")]),
-    "outputs": (SELECT, lambda y: y, [("logits", TypeError, "outputs must be a function")]),
+    "kwargs": ([*SELECT, check_steps, check_distribution], {}, [([1], TypeError, "kwargs must be a dict")]),
+    "outputs": ([*SELECT, check_distribution], lambda y: y, [("logits", TypeError, "outputs must be a function")]),
     "wrt": (SELECT, 0, [(5, ValueError, "wrt=5 selects nothing"), ([1.5], TypeError, "wrt takes positions")]),
     "grads": (MAY_LEAVE_GRADIENTS_OUT, True, [("no", TypeError, "grads must be None, True or False")]),
 }

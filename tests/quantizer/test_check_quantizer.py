@@ -95,7 +95,7 @@ def test_the_grids_are_those_of_ml_dtypes():
         assert levels_of(name)[-1] == ml_dtypes.finfo(name).max
 
 
-def test_square_blocks_in_jax_with_a_fixed_key():
+def test_square_blocks_in_jax():
     def quantize(x, noise=0.5):
         tiles = x.reshape(2, 32, 2, 32)
         scales = jnp.maximum(abs(tiles).max((1, 3), keepdims=True), 1e-4) / 7
@@ -104,8 +104,11 @@ def test_square_blocks_in_jax_with_a_fixed_key():
     x = jax.random.normal(jax.random.key(0), (64, 64))
     options = {"format": jnp.int4, "block": (32, 32)}
     assert "a last block that is short" in check_quantizer(quantize, x, **options).skipped
-    noisy = functools.partial(quantize, noise=jax.random.uniform(jax.random.key(1), (2, 32, 2, 32)))
-    check_quantizer(noisy, x, rounding="stochastic", **options)
+    rng = np.random.default_rng(0)
+    check_quantizer(lambda x: quantize(x, rng.random((2, 32, 2, 32), "float32")), x, rounding="stochastic", **options)
+    with_a_fixed_key = functools.partial(quantize, noise=jax.random.uniform(jax.random.key(1), (2, 32, 2, 32)))
+    with pytest.raises(AssertionError, match="each call has the same noise"):
+        check_quantizer(with_a_fixed_key, x, rounding="stochastic", **options)
     with pytest.raises(AssertionError, match="biased"):
         check_quantizer(quantize, x, rounding="stochastic", **options)
     with pytest.raises(AssertionError, match="not rounded to the even level"):
@@ -149,12 +152,9 @@ def test_a_short_last_block_that_is_forgotten():
 
 
 def test_too_few_elements_to_show_a_bias_are_inconclusive():
-    def quantize(x):
-        torch.manual_seed(1)
-        return quantizers.symmetric("int4", "stochastic", x)
-
-    state = torch.get_rng_state()
-    with pytest.raises(InconclusiveCheck, match="larger x"):
+    quantize, state = functools.partial(quantizers.symmetric, "int4", "stochastic"), torch.get_rng_state()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InconclusiveCheck, match="larger x"):
+        patch.setattr("pytest_mlnumerics._checks.quantizer.checks.MAX_CALLS", 16)
         check_quantizer(quantize, torch.zeros(1, 32), "int4", block=32, rounding="stochastic")
     assert torch.equal(state, torch.get_rng_state())
 

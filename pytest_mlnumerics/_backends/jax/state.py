@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -12,6 +13,8 @@ import jax
 from ..._core.exceptions import Unsupported, attempt, call_user
 from ..protocols import Flat, Module, State
 from . import holders, modules
+
+_KEYS_AT_ONCE = 100
 
 
 class JaxState(State):
@@ -38,6 +41,13 @@ class JaxState(State):
             return False
         is_raw_key = value.dtype.name == "uint32" and value.shape == (2,)
         return is_raw_key or jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+    def new_keys(self, key: Any, seed: int) -> Iterator[Any]:
+        is_typed = jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)
+        root, shape = (key.reshape(-1)[0], key.shape) if is_typed else (key, ())
+        root = jax.random.fold_in(root, seed % 2**32)
+        for number in itertools.count():
+            yield from jax.random.split(jax.random.fold_in(root, number), (_KEYS_AT_ONCE, *shape))
 
     def draws(self, function: Flat, arrays: Sequence[Any]) -> bool:
         traced = attempt(call_user, jax.make_jaxpr(function), arrays)

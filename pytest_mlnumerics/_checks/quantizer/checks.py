@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from ..._report.words.skips import Part, Why
 from ..._run.leaves import Leaf
 from .bias import Bias
 from .breaches import finding_for
+from .each_element import biased_element
 from .inputs import Inputs
 from .quantized import Quantized, Quantizer, WrongShapes, rounded_to
 from .rules import exact_ties, first_breach
@@ -149,20 +151,16 @@ def _with_short_last_block(quantize: Quantizer, inputs: Inputs, report: Report) 
 
 def _require_no_bias(quantize: Quantizer, inputs: Inputs) -> None:
     __tracebackhide__ = True
-    bias, x = Bias(), inputs.random()
-    first = quantize(x)
-    bias.add(first)
-    # With a fixed key each call has the same noise, so more calls are no more evidence.
-    has_fresh_noise = not np.array_equal(first.values, quantize(x).values)
-    if has_fresh_noise:
-        for _ in range(MAX_CALLS):
-            if bias.has_enough:
-                break
-            bias.add(quantize(inputs.random()))
+    if finding := biased_element(functools.partial(quantize, inputs.random())):
+        raise Stop(finding)
 
+    bias = Bias()
+    for _ in range(MAX_CALLS):
+        if bias.has_enough:
+            break
+        bias.add(quantize(inputs.random()))
     if mean_error := bias.worst():
-        cause = Cause.UNEVEN_NOISE() if has_fresh_noise else Cause.NO_NOISE()
-        raise Stop(wrong(Quantizing.BIASED(), mean_error, Quantizing.LIKELY_CAUSE(cause=cause)))
+        raise Stop(wrong(Quantizing.BIASED(), mean_error, Quantizing.LIKELY_CAUSE(cause=Cause.UNEVEN_NOISE())))
     if bias.resolution > COARSEST_BIAS:
         raise Stop(inconclusive(Quantizing.TOO_FEW(count=bias.count, bias=bias.resolution)))
 

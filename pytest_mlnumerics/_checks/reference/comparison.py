@@ -33,7 +33,7 @@ from ..._run.runner import execute, session
 from ..._run.runs import Mode, Results, Run
 from ..common.backward import name_of, raises_for
 from .captured import captured_names
-from .draws import doubting_failures, with_draws_of
+from .draws import doubting_failures, why_draws_explain, with_draws_of
 from .pairing import Pairing, compared_writes, require_dtypes_of_arguments, require_same_shapes
 from .reference_runs import ReferenceRuns, run_reference
 
@@ -77,7 +77,8 @@ def compare_with_reference(
             )
             theirs, why_other_draws = first_supported(styles, in_style)
         compared = compare_runs(plan, theirs, pairing, policy)
-        doubting_failures(compared.report, why_other_draws)
+        why = why_other_draws or why_draws_explain(compared.report, plan.first, compared.reference)
+        doubting_failures(compared.report, why)
         return compared
 
     autodiff = _backends.autodiff("jax" if "jax" in _backends.loaded() else "numpy")

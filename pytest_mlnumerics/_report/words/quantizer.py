@@ -31,6 +31,7 @@ class Quantizing(Wording):
     MEAN_ERROR = (
         "over {count:,.0f} elements the mean error is {mean:+.3f} steps{sign}{quarter}; chance explains {limit:.3f}"
     )
+    BIASED_ELEMENT = "element {element} is rounded up in {count} of {calls} calls, and not in {expected:percent}"
     NO_EXACT_TIE = "no scale was a power of two, so no tie was exact; use 'nearest'"
     TOO_FEW = "{count:,} elements would not show a bias of {bias:.2f} steps. Pass a larger x, or one in float32"
 
@@ -70,4 +71,4 @@ class Cause(Wording):
     TRUNCATES = "the values are truncated, not rounded"
     OTHER_SCALE = "the values were computed with another scale than the one returned, or in a narrower dtype than x's"
     UNEVEN_NOISE = "the noise is not uniform over a whole step"
-    NO_NOISE = "no noise, or one that is not uniform"
+    NO_NOISE = "each call has the same noise, or none. A JAX quantiser must split its key for each call"

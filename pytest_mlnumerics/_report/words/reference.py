@@ -6,8 +6,9 @@ from ..._core.messages import Wording
 class Reference(Wording):
     OTHER_DRAWS = (
         "the results differ, but so do the random draws, which the two sides cannot share: {why}. Switch the draws off,"
-        " or pass them in as an argument"
+        " pass them in as an argument, or compare the two with check_distribution"
     )
+    DRAWN_OTHERWISE = "{key} is as far from the reference as from another call of f"
     STRUCTURE = "{name}: {difference}"
     MUST_MATCH = "{name} must match: {comparison:comparison}"
     SHAPES_DIFFER = "{key}: shapes differ: {ours} and the reference's {theirs}"
