@@ -28,7 +28,8 @@ nav:
       - Draw tensors: strategies.md
       - Check gradients: gradients.md
       - Choose devices and dtypes: markers.md
-      - Check against a reference: reference.md
+      - Check a kernel against plain code: reference.md
+      - Keep a result from drifting: goldens.md
       - Check a port or an export: ports.md
       - Declare a whole suite: suites.md
       - Check memory and layouts: contract.md
@@ -47,7 +48,8 @@ nav:
       - The error model: error-model.md
       - How a check runs your code: calls.md
       - Benchmarks: benchmarks.md
-  - Reference:
-      - Functions, markers and options: api.md
+  - Look up:
+      - Reference: api.md
       - Failures and what to do: verdicts.md
+      - Bugs found in other libraries: library-bugs.md
       - Contributing: contributing.md

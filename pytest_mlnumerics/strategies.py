@@ -337,7 +337,7 @@ def shapes(
 
 
 @_lazy
-def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "cpu") -> st.SearchStrategy[Any]:
+def dtypes(kind: str = "floating", *, framework: str | None = None, device: Any = "cpu") -> st.SearchStrategy[Any]:
     """A framework's dtypes of one kind, as far as they are native on a device.
 
         @given(tensors(dtype=dtypes("integer")))
@@ -345,10 +345,11 @@ def dtypes(kind: str = "floating", *, framework: str = "torch", device: Any = "c
 
     Args:
         kind: "floating", "float8", "complex", "integer", "bool" or "all".
-        framework: "torch", "jax" or "numpy".
+        framework: "torch", "jax" or "numpy". By default the first of those that is installed.
         device: A device or its name.
     """
     check_name("kind of dtype", kind, _KINDS)
+    framework = framework or next(filter(_backends.installed, _backends.FRAMEWORKS))
     where, found = recipe.checked_device(framework, device), []
     for dtype in map(_dtypes.as_dtype, _KINDS[kind]):
         try:

@@ -4,7 +4,7 @@ import importlib
 import random
 from dataclasses import replace
 
-from . import record, workers
+from . import headline, record, workers
 from .changes import changes
 from .tables import PAGE, as_markdown, grouped, with_tables
 
@@ -47,6 +47,7 @@ def run_verdicts(benchmark, groups, options):
     tables = workers.module_of(benchmark).tables(record.read_outcomes(benchmark))
     if options.update:
         _write_tables(tables)
+        headline.README.write_text(headline.current_readme(), encoding="utf-8")
         return True
     page = PAGE.read_text(encoding="utf-8")
     if with_tables(page, tables) != page:

@@ -51,6 +51,6 @@ def with_tables(page, tables):
     for name, table in tables.items():
         place = re.search(rf"^<!-- table: {re.escape(name)} -->\n\n((?:\|.*\n)*)", page, re.MULTILINE)
         if place is None:
-            raise ValueError(f"{PAGE.name} needs the line <!-- table: {name} -->, followed by an empty line")
+            raise ValueError(f"the page needs the line <!-- table: {name} -->, followed by an empty line")
         page = page[: place.start(1)] + as_markdown(table) + page[place.end(1) :]
     return page

@@ -27,6 +27,7 @@ def measure(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: A
     try:
         with np.errstate(all="ignore"):
             margin = Margin(failed=not (outcome.all() if owner(outcome) else outcome), arrays=1)
+            margin.note_written(rtol=kwargs.get("rtol"), atol=kwargs.get("atol"))
             for actual, expected, tolerance, equal_nan in _RULES[name](*args, **kwargs):
                 if 0 not in expected.shape:
                     dtype = coarser(actual.dtype, expected.dtype)

@@ -21,6 +21,7 @@ _MEANINGS = {
     "vacuous": "all zeros would have passed, or nothing was compared",
     "loose": f"a {LOOSE_ERROR:.0%} error would have passed",
     "tight": f"over {TIGHT_SHARE:.0%} of the tolerance was used",
+    "aliased": "an array faced its own memory, which tests a view, but not a change",
 }
 _BINS = {
     "0": 0,
@@ -41,7 +42,7 @@ def as_lines(sites: Iterable[Site], root: Path, *, whole: bool) -> list[str]:
         found = [row for row in rows if row["counts"][finding]]
         shown = found if whole else found[:_LISTED]
         lines += [f"{finding}: {_MEANINGS[finding]}"] if found else []
-        lines += [f"  {_where(row)} {finding} in {_describe(row, finding)}; {_advice(row)}" for row in shown]
+        lines += [f"  {_where(row)} {finding} in {_describe(row, finding)}; {_advice(row, finding)}" for row in shown]
         lines += [f"  and {len(found) - len(shown):,} more; -v lists all"] if shown != found else []
     nearest = [row for row in rows if row["finding"] == "sound" and row["used"] and "." not in row["check"]]
     lines += ["nearest to failing among the rest:"] if nearest else []
@@ -68,8 +69,8 @@ def as_html(sites: Iterable[Site], root: Path, incomplete: Sequence[str] = ()) -
 
 def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
     rows = []
-    for site in sorted(sites, key=lambda site: (site.rank, site.file, site.line)):
-        suggestion = None if site.finding == "sound" or site.flaw else site.suggestion()
+    for site in sorted(sites, key=lambda site: (site.order, site.file, site.line)):
+        suggestion = None if site.finding in ("sound", "aliased") or site.flaw else site.suggestion()
         rows.append(
             {
                 "file": _relative(site.file, root),
@@ -79,7 +80,7 @@ def _rows(sites: Iterable[Site], root: Path) -> list[dict[str, Any]]:
                 "test": site.test,
                 "finding": site.finding,
                 "calls": site.calls,
-                "counts": {name: getattr(site, name) for name in FINDINGS},
+                "counts": {name: site.count(name) for name in FINDINGS},
                 "used": site.used if math.isfinite(site.used) else None,
                 "tolerance": site.tolerance,
                 "suggestion": suggestion and dict(zip(("rtol", "atol"), suggestion, strict=True)),
@@ -120,7 +121,9 @@ def _describe(row: dict[str, Any], finding: str | None = None) -> str:
     return f"{row['check']}{via}{calls}{used}"
 
 
-def _advice(row: dict[str, Any]) -> str:
+def _advice(row: dict[str, Any], finding: str | None = None) -> str:
+    if (finding or row["finding"]) == "aliased":
+        return "if one side is a snapshot, copy it"
     if row["flaw"]:
         return str(row["flaw"])
     if row["suggestion"]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Site:
-    """Plain values only, so that xdist can carry it. `failed` to `tight` count calls."""
+    """Plain values only, so that xdist can carry it. `failed` to `aliased` count calls."""
 
     file: str
     line: int
@@ -28,6 +28,8 @@ class Site:
     vacuous: int
     loose: int
     tight: int
+    aliased: int
+    empty: int  # calls that compared nothing
     used: float
     eps: float
     magnitude: float  # the least, over the calls' arrays, of the largest expected value
@@ -51,6 +53,8 @@ class Site:
             vacuous=int(passed and margin.vacuous),
             loose=int(passed and margin.loose_error_passes and not margin.vacuous),
             tight=int(passed and not margin.flaw and margin.used > TIGHT_SHARE),
+            aliased=int(passed and margin.is_aliased and not margin.vacuous),
+            empty=int(passed and margin.is_empty),
             used=float(margin.used),
             eps=margin.eps,
             magnitude=margin.magnitude,
@@ -60,20 +64,33 @@ class Site:
             flaw=margin.flaw,
         )
 
+    def count(self, finding: str) -> int:
+        """An empty case among others is an edge case. A line that has no other compares nothing."""
+        if finding == "vacuous" and self.empty == self.calls:
+            return self.calls
+        return int(getattr(self, finding))
+
     @property
     def finding(self) -> str:
-        return next((name for name in FINDINGS if getattr(self, name)), "sound")
+        return next((name for name in FINDINGS if self.count(name)), "sound")
 
     @property
     def rank(self) -> tuple[int, float]:
         """The most notable sorts first."""
         return (*FINDINGS, "sound").index(self.finding), -self.used
 
+    @property
+    def order(self) -> tuple[float, ...]:
+        """In a report. A vacuous line that has sound calls too, or needs its tolerance, is likelier to be meant."""
+        if self.finding == "vacuous":
+            return self.rank[0], -self.count("vacuous") / self.calls, self.used
+        return self.rank
+
     def merge(self, other: Site) -> None:
         if other.rank < self.rank:
             self.test, self.tolerance, self.heat = other.test, other.tolerance, other.heat
             self.via, self.place = other.via, other.place
-        for name in ("calls", *FINDINGS):
+        for name in ("calls", "empty", *FINDINGS):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.used, self.eps = max(self.used, other.used), max(self.eps, other.eps)
         self.magnitude, self.flaw = min(self.magnitude, other.magnitude), self.flaw or other.flaw

@@ -9,7 +9,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 from .._core.private import convenience
-from .source import has_all, is_dropped
+from .source import asserts_call, has_all, is_dropped
 
 _CALL = (lambda call, args, kwargs, __tracebackhide__: call(*args, **kwargs)).__code__
 
@@ -51,8 +51,8 @@ class Watcher:
             del audit.inside.call
 
     def _counts(self, file: str, line: int) -> bool:
-        """Whether a call from there is an assertion. An `isclose` is one only with an `all`."""
-        if self.name.endswith("isclose") and not has_all(file, line):
+        """Whether a call from there is an assertion. An `isclose` is one with an `all`, or if it is asserted itself."""
+        if self.name.endswith("isclose") and not has_all(file, line) and not asserts_call(file, line, "isclose"):
             return False
         return bool(self.audit.is_test_code(file, line, "assert" in self.name))
 

@@ -113,5 +113,10 @@ class Machine:
             self._frameworks[name] = Framework(name, load)
         return self._frameworks[name]
 
+    def default_for_arrays(self) -> str:
+        """That of `framework(None)`, or NumPy if there is no other."""
+        is_chosen = scope.current.framework is not None or self.framework(None).installed
+        return self.framework(None).name if is_chosen else "numpy"
+
 
 current = Machine(_backends.runtime, _backends.installed)

@@ -163,8 +163,8 @@ def objects_are_equal(
 
         assert objects_are_equal(restored.state_dict(), saved.state_dict(), raise_exception=True)
 
-    Floating arrays are compared by tolerance, by default no more loosely than float32. All else is compared by `==`,
-    but for Python floats if a tolerance is given.
+    Floating arrays are compared by tolerance, by default no more loosely than float32. All else is compared by `==`.
+    So are Python floats, and scalars that are whole numbers such as Adam's `step`, unless a tolerance is given.
 
     Args:
         a: The actual object.

@@ -16,6 +16,7 @@ from .misses import matrix_shape
 from .scale import largest_magnitude
 
 _LOWER = {"float32": "float32", "float16": "float16 or TF32", "bfloat16": "bfloat16"}
+_GROSS_ERROR = 0.02  # relative. A step in bfloat16 loses less
 
 
 def likely_cause(found: ArrayMismatch) -> str | None:
@@ -24,7 +25,7 @@ def likely_cause(found: ArrayMismatch) -> str | None:
     looks_zero = not actual.any() and not any(found.misses.nans + found.misses.infinities)
     if looks_zero and (found.actual.dtype.inexact or size > 1) and not largest_magnitude(found.actual):
         return "actual is all zeros"
-    if region := _region(found):
+    if (region := _region(found)) and _is_gross(found, actual, expected):
         return region
     usable = np.isfinite(actual) & np.isfinite(expected)
     if found.misses.non_finite or np.unique(expected[usable]).size < 3:
@@ -109,6 +110,16 @@ def _region(found: ArrayMismatch) -> str | None:
             which = f"{name} is" if tail == 1 else f"{tail:,} {name}s are"
             return f"only the last {which} wrong, as when a loop or a block misses its tail"
     return None
+
+
+def _is_gross(found: ArrayMismatch, actual: Array, expected: Array) -> bool:
+    """Whether the misses are off by more than rounding can do, as elements that were never written are."""
+    errors = np.abs(actual - expected)
+    is_missed = errors > found.rule.allowed(expected) * found.rule.unit(expected)
+    if found.misses.non_finite or not found.rule.dtype.inexact or not is_missed.any():
+        return True
+    least = min(max(_GROSS_ERROR, 16 * found.rule.dtype.eps), 0.25)
+    return bool(np.median(errors[is_missed]) >= least * np.median(np.abs(expected[is_missed])))
 
 
 def _rounding(found: ArrayMismatch, actual: Array, expected: Array) -> str | None:

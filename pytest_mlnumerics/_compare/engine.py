@@ -25,6 +25,7 @@ from .scale import typical_magnitude
 
 _BUFFERS = (io.BytesIO, io.StringIO)
 _EXACT = Tolerance(0.0, 0.0, source="only floating arrays have a tolerance here")
+_COUNTS = Tolerance(0.0, 0.0, source="scalars that are whole numbers are counts")
 _MOST_MISMATCHES = 1000  # after which more would tell nothing, and take long
 
 
@@ -85,6 +86,8 @@ def _compare_values(actual: View, expected: View, dtype: DType, options: Options
             options.margin.arrays += 1
         return None
     tolerance = _EXACT if options.strict and not dtype.inexact else options.tolerance(dtype, actual.device)
+    if options.strict and not options.is_explicit(dtype) and _is_count(actual) and _is_count(expected):
+        tolerance = _COUNTS
     rounds_as = dtype
     if options.strict and tolerance.rtol <= default_rtol(FLOAT32):  # a narrow dtype's subnormal step is too much then
         rounds_as = dtype.in_precision(FLOAT32)
@@ -94,7 +97,20 @@ def _compare_values(actual: View, expected: View, dtype: DType, options: Options
     ):
         return None
     rule = Rule.of(expected, rounds_as, tolerance, options.equal_nan, measured=options.measured)
+    if options.margin is not None and options.margin.written and not options.strict:
+        default = Rule.of(
+            expected, dtype, options.without_own_tolerance().tolerance(dtype, actual.device), rule.equal_nan
+        )
+        options.margin.try_default(actual, expected, rule, default)
     return apply_rule(actual, expected, replace(rule, dtype=dtype), options)
+
+
+def _is_count(view: View) -> bool:
+    """As is an optimizer's step, which torch keeps in float32. Past 2 / eps every float is whole, and no count."""
+    if math.prod(view.shape) != 1 or view.dtype not in (FLOAT32, FLOAT64):
+        return False
+    value = view.storage.host(view.data).item()
+    return bool(value.is_integer() and abs(value) <= 2 / view.dtype.eps)
 
 
 def apply_rule(

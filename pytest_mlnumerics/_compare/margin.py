@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from .._backends.protocols import View
-from .._core.audit_limits import LOOSE_ERROR, RTOLS
+from .._core.audit_limits import HEADROOM, LOOSE_ERROR, RTOLS
 from .._core.dtypes import Array, widen
 from .elements import Rule, compared_blocks
 from .misses import matrix_shape
 
-_HEADROOM = 1.7  # a suggestion leaves the worst error under 60% of the tolerance
 _COLUMN = np.array(RTOLS)[:, None]
 _HEAT = (24, 48)
 
@@ -37,16 +36,39 @@ class Margin:
     tolerance: str = ""
     heat: list[list[float]] | None = None  # for the first failing array: the worst error of each region
     place: dict[str, Any] | None = None  # where a failure began, in plain values
+    is_aliased: bool = False  # whether an array faces its own memory
+    largest: float = 0.0  # of all finite expected values
+    least_rtol: float = math.inf  # over the arrays
+    least_atol: float = math.inf
+    written: dict[str, Any] = field(default_factory=dict)  # the tolerances that the call was given, by keyword
+    # Without those: the share of the default that would be used, if that was tried, and whether it allows more.
+    default_used: float | None = None
+    default_is_looser: bool = False
+
+    def note_written(self, **tolerances: Any) -> None:
+        self.written = {name: value for name, value in tolerances.items() if value is not None}
+
+    def try_default(self, actual: View, expected: View, rule: Rule, default: Rule) -> None:
+        for block in compared_blocks(actual, expected, default):
+            used = float(np.where(block.error > 0, block.error / block.allowed, 0).max())
+            self.default_used = max(self.default_used or 0.0, used)
+            values = widen(block.expected)
+            given, without = (each.allowed(values) * each.unit(values) for each in (rule, default))
+            self.default_is_looser |= bool((without > given).any())
 
     @property
     def vacuous(self) -> bool:
-        return bool(self.flaw or self.zeros_pass or self.has_only_nan or (self.arrays and not self.elements))
+        return bool(self.flaw or self.zeros_pass or self.has_only_nan)
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.arrays and not self.elements and not self.vacuous)
 
     def add(self, actual: View, expected: View, rule: Rule, passed: bool, extra: Array | None = None) -> None:
         """Each array is judged by itself, so that a large one does not hide a small one beside it."""
         self.arrays += 1
-        if _is_same_memory(actual.data, expected.data):
-            self.flaw = "it compares an array with its own memory; copy it first"
+        self.is_aliased |= _is_same_memory(actual.data, expected.data)
+        self.least_rtol, self.least_atol = min(self.least_rtol, rule.tolerance.rtol), min(self.least_atol, rule.atol)
         self.eps = max(self.eps, rule.dtype.eps)
         ulps = rule.tolerance.ulps
         rows, columns = matrix_shape(expected.shape)
@@ -75,12 +97,12 @@ class Margin:
             loose_error_passes = loose_error_passes and bool((LOOSE_ERROR * size <= allowed).all())
             zeros_pass = zeros_pass and loose_error_passes and bool((size <= allowed).all())
             if 0 < error.max(initial=0) < math.inf:
-                needed = (_HEADROOM * error - _COLUMN * size).max(axis=1)
+                needed = (HEADROOM * error - _COLUMN * size).max(axis=1)
                 self.needed_atols = np.maximum(self.needed_atols, needed.astype(np.float64))
         self.elements += elements
         self.has_only_nan |= not elements
         if largest:
-            self.magnitude = min(self.magnitude, largest)
+            self.magnitude, self.largest = min(self.magnitude, largest), max(self.largest, largest)
             self.zeros_pass |= zeros_pass
             self.loose_error_passes |= loose_error_passes
         if used >= self.used:

@@ -37,6 +37,9 @@ class Options:
     def for_equality(self) -> Options:
         return replace(self, strict=True, check_dtype=True, check_device=True, resolved={})
 
+    def without_own_tolerance(self) -> Options:
+        return replace(self, layer=Layer("the call", preset=self.layer.preset), resolved={})
+
     def tolerance(self, dtype: DType, device: str) -> Tolerance:
         found = self.resolved.get((dtype, device))
         if found is None:
@@ -80,6 +83,8 @@ def make_options(
     else:
         layer, resolved = Layer("the call", rtol, atol, ulps, preset), {}
     margin = Margin() if running.recording else None
+    if margin is not None:
+        margin.note_written(rtol=rtol, atol=atol, ulps=ulps)
     if check_dtype is None:
         check_dtype = running.check_dtype is not False
     if not type(equal_nan) is type(check_dtype) is type(check_device) is bool:

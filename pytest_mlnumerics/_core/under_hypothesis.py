@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -115,7 +116,9 @@ def replay_torchs_draws() -> None:
     """Hypothesis seeds Python and NumPy for each example, and then puts them back. Have it do so for torch."""
     from hypothesis import register_random
 
-    register_random(_TORCH_GENERATORS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # after `gc.freeze()` it cannot see that this module keeps the object alive
+        register_random(_TORCH_GENERATORS)
 
 
 _TORCH_GENERATORS = _TorchGenerators()

@@ -22,6 +22,7 @@ from .measurements import views_of
 from .text import indented, word
 from .words.common import Difference, Frame
 from .words.reference import Reference
+from .words.skips import NOTHING_TO_DO, Why
 
 # The report of a comparison shows the elements of this many results.
 RESULTS_IN_DETAIL = 2
@@ -71,7 +72,8 @@ def conclude(policy: Policy, report: Report) -> CheckResult:
         raise error from failure.cause
 
     for skip in report.skips:
-        if not skip.is_requested:
+        why = skip.why.facts["why"] if skip.why.topic is Why.ACCEPT_WITH_SKIP else skip.why
+        if not skip.is_requested and why.topic not in NOTHING_TO_DO:
             scope.current.left_out[word(skip.part)] = word(skip.why)
     checked = dict.fromkeys(word(each) for each in (*report.findings, *report.checked))
     return CheckResult(tuple(checked), {word(skip.part): word(skip.why) for skip in report.skips})

@@ -15,6 +15,9 @@ import pytest
 
 from .._audit import formats
 from .._audit.attribution import CallLines, call_lines
+from .._audit.diff import as_diff
+from .._audit.edits import Edits
+from .._audit.intent import read_intent
 from .._audit.patching import Patches
 from .._audit.sites import Site, Sites
 from .._core.files import write_whole
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from .._compare.margin import Margin
 
 _WRITERS = {".json": formats.as_json, ".html": formats.as_html}
+_PATCH = ".patch"
 _SAW_NOTHING = (
     "The audit saw no comparison, so it says nothing of this suite. If the tests use an assertion of their own,"
     " name it in the ini option mlnumerics_audit_helpers."
@@ -42,6 +46,8 @@ class AuditPlugin:
         # The calls since the last test report, which tells the expected failures from the real ones.
         self._passed, self._failed = Sites(), Sites()
         self._audits = audits
+        self._edits: Edits | None = None  # only if a patch is asked for
+        self._patch_summary = ""
         self._unwritten: dict[Path, OSError] = {}
         self._lost_workers = 0
         self._kept: list[Path] = []  # reports that this run has left alone
@@ -59,10 +65,19 @@ class AuditPlugin:
 
     def record(self, check: str, margin: Margin, frame: FrameType) -> None:
         name = getattr(self._item, "originalname", self._item.name) if self._item else ""
-        self.record_at(check, margin, call_lines(frame, name))
+        self._add(check, margin, call_lines(frame, name))
+        if self._edits is not None:
+            self._edits.record(check, margin, frame, self._item.nodeid if self._item else "")
 
     def record_at(self, check: str, margin: Margin, lines: CallLines) -> None:
+        """For a call on a rank, whose frames are out of reach."""
+        self._add(check, margin, lines)
+        if self._edits is not None:
+            self._edits.note_unclear(lines.called)
+
+    def _add(self, check: str, margin: Margin, lines: CallLines) -> None:
         item = self._item
+        read_intent(margin, lines)
         where = lines.in_test or (_definition(item) if item and lines.is_by_runner else lines.called)
         via = None if where == lines.called or lines.is_by_runner else lines.called
         (self._failed if margin.failed else self._passed).add(
@@ -70,8 +85,10 @@ class AuditPlugin:
         )
 
     def pytest_configure(self, config: pytest.Config) -> None:
+        named = list(filter(None, config.option.mlnumerics_report or ()))
+        if any(name.lower().endswith(_PATCH) for name in named):
+            self._edits = Edits()
         if not is_worker(config):
-            named = filter(None, config.option.mlnumerics_report or ())
             self._files = [_writable(config.invocation_params.dir / os.path.expanduser(name)) for name in named]
 
     @pytest.hookimpl(wrapper=True)
@@ -91,9 +108,16 @@ class AuditPlugin:
         report = yield
         if hasattr(report, "wasxfail"):
             self._passed = Sites()
+        if self._edits is not None and (not report.passed or hasattr(report, "wasxfail")):
+            self._edits.note_unfinished(item.nodeid)
         failed = report.failed and call.excinfo
         self._settle({*failed_lines(failed.value), _definition(item)} if failed else set())
         return report
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        if self._edits is not None:
+            for item in items:
+                self._edits.note_unfinished(item.nodeid)
 
     def _settle(self, blamed: set[tuple[str, int]]) -> None:
         """A comparison that failed without failing its test was expected to."""
@@ -110,6 +134,8 @@ class AuditPlugin:
             self._sites.add(Site(**fields))
         self._helpers = [name for name in self._helpers if name in found["helpers"]]
         self._patches.unmeasured += found["unmeasured"]
+        if self._edits is not None:
+            self._edits.add_packed(found["edits"])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._settle(set())
@@ -117,6 +143,7 @@ class AuditPlugin:
         if is_worker(config):
             sites, unmeasured = list(map(asdict, self._sites)), self._patches.unmeasured
             config.workeroutput[_WORKER_KEY] = {"sites": sites, "helpers": self._helpers, "unmeasured": unmeasured}
+            config.workeroutput[_WORKER_KEY]["edits"] = self._edits and self._edits.packed()
             return
         self._was_cut_short = bool(session.shouldfail) or session.exitstatus == pytest.ExitCode.INTERRUPTED
         for file in self._files:
@@ -124,11 +151,20 @@ class AuditPlugin:
                 self._kept.append(file)
                 continue
             try:
-                write_whole(file, _WRITERS[file.suffix.lower()](self._sites, config.rootpath, self._gaps()).encode())
+                write_whole(file, self._content(file))
             except OSError as error:
                 self._unwritten[file] = error
         if self._audit_error() or self._unwritten:
             fail_run(session)
+
+    def _content(self, file: Path) -> bytes:
+        if self._edits is None or file.suffix.lower() != _PATCH:
+            return _WRITERS[file.suffix.lower()](self._sites, self._config.rootpath, self._gaps()).encode()
+        if self._was_cut_short or self._lost_workers:
+            self._patch_summary = "it is empty, since the tests that did not run may need their tolerances"
+            return b""
+        content, self._patch_summary = as_diff(self._edits, self._config.rootpath)
+        return content
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("mlnumerics: tolerance used")
@@ -146,7 +182,8 @@ class AuditPlugin:
             elif file in self._kept:
                 terminalreporter.line(f"nothing was measured, so {file} is left as it was")
             else:
-                terminalreporter.line(f"report written to {file}")
+                summary = f": {self._patch_summary}" if file.suffix.lower() == _PATCH else ""
+                terminalreporter.line(f"report written to {file}{summary}")
         if error := self._audit_error():
             terminalreporter.line(f"ERROR: --mlnumerics-audit-fail {error}", red=True, bold=True)
 
@@ -163,7 +200,7 @@ class AuditPlugin:
     def _audit_error(self) -> str | None:
         if not self._config.option.mlnumerics_audit_fail or self._config.option.collectonly:
             return None
-        if any(site.vacuous for site in self._sites):
+        if any(site.count("vacuous") for site in self._sites):
             return "found vacuous calls"
         return "cannot pass an incomplete audit" if self._helpers or self._lost_workers else None
 
@@ -173,8 +210,8 @@ def _definition(item: pytest.Item) -> tuple[str, int]:
 
 
 def _writable(file: Path) -> Path:
-    if file.suffix.lower() not in _WRITERS:
-        raise pytest.UsageError(f"--mlnumerics-report: the file name must end in .json or .html, unlike {file}")
+    if file.suffix.lower() not in (*_WRITERS, _PATCH):
+        raise pytest.UsageError(f"--mlnumerics-report: the file name must end in .json, .html or .patch, unlike {file}")
     try:
         existed = file.exists()
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -79,7 +79,11 @@ def _widest_scope(metafunc: pytest.Metafunc, axis: str) -> Any:
     """That of the fixtures which take the argument. It must live as long as they do."""
     with convenience("serve fixtures of a wider scope from the matrix"):
         fixtures = (fixture for found in metafunc._arg2fixturedefs.values() for fixture in found)
-        return max((x.scope for x in fixtures if axis in x.argnames), key=_SCOPES.index, default="function")
+        scopes = [x.scope for x in fixtures if axis in x.argnames]
+        # Hypothesis takes our value for the project's fixture of that name, and refuses one of a function's scope.
+        if axis in metafunc._arg2fixturedefs and getattr(metafunc.function, "is_hypothesis_test", False):
+            scopes.append("class")
+        return max(scopes, key=_SCOPES.index, default="function")
     return "function"
 
 
@@ -151,14 +155,14 @@ def case_names(item: pytest.Item, marks: Marks) -> dict[str, str]:
     }
 
 
-def _framework(marks: Marks, axis: str) -> str | None:
-    """The one that the closest of the axis's markers names, or else one of the other markers."""
+def _framework(marks: Marks, axis: str) -> str:
+    """The one that the closest of the axis's markers names, or else one of the other markers, or else the default."""
     for name in (f"{axis}s", "devices", "dtypes"):
         for mark in marks.get(name, ()):
             check_keywords(mark.kwargs.keys() - {IMPORTED}, ["framework"], f"the {name} marker: ")
             if mark.kwargs.get("framework") is not None:
                 return machine.current.framework(mark.kwargs["framework"]).name
-    return None
+    return machine.current.default_for_arrays()
 
 
 def _defaults(config: pytest.Config, axis: str, framework: str | None) -> list[str]:

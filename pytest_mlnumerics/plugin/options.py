@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         const="",
         action="append",
         metavar="FILE",
-        help="show how much of its tolerance each check used; =FILE.json or =FILE.html also writes that",
+        help="show how much of its tolerance each check used; =FILE.json or .html writes that, and .patch the edits",
     )
     add("--mlnumerics-audit", action="store_true", help="the same for the assertions of NumPy, torch and JAX")
     add("--mlnumerics-audit-fail", action="store_true", help="audit, and fail the run if a call is vacuous")
@@ -42,7 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     # A bare flag would take the test path after it for its file.
     for position, (flag, following) in enumerate(itertools.pairwise(args)):
-        if flag == _REPORT and not following.lower().endswith((".json", ".html")):
+        if flag == _REPORT and not following.lower().endswith((".json", ".html", ".patch")):
             args[position] = f"{_REPORT}="
             early_config.known_args_namespace.file_or_dir = parser.parse_known_args(args).file_or_dir
     # Before any conftest, which may wrap an assertion in a partial or a default argument.

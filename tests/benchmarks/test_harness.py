@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.harness import record, runner, tables
+from benchmarks.harness import headline, record, runner, tables
 from benchmarks.harness.cases import FAIL, PASS, Outcome, case, run_group
 from benchmarks.harness.changes import changes
 from pytest_mlnumerics import check_grads, check_reference
@@ -63,3 +63,7 @@ def test_a_table_replaces_the_one_under_its_marker_and_nothing_else():
     assert tables.with_tables(page, {"a": [["new"], [1]]}) == page.replace("| old |\n|---|", "| new |\n|---|\n| 1 |")
     with pytest.raises(ValueError, match="table: b"):
         tables.with_tables(page, {"b": [["new"]]})
+
+
+def test_the_readmes_table_is_that_of_the_record():
+    assert headline.README.read_text(encoding="utf-8") == headline.current_readme()

@@ -28,9 +28,15 @@ def audited(run, pytester, statement, *options):
         ("torch.testing.assert_close([x + 0, 0 * small], [x, small])", None),
         ("near({0: x + 0, 1: small + 0}, {0: x, 1: small})", None),
         ("assert_close([x + 0, x * np.nan], [x, x * np.nan], equal_nan=True)", None),
-        ("assert_close({'w': x.detach()}, {'w': x})", "own memory"),
-        ("big = torch.ones(300, 300); assert torch.allclose(big.data, big)", "own memory"),
-        ("y = np.ones(3); np.testing.assert_allclose(y[:], y)", "own memory"),
+        ("y = np.ones(3); np.testing.assert_allclose(y[1:], y[1:])", "the same expression"),
+        ("m = torch.nn.Linear(2, 2)\n    old = m.state_dict()\n    assert_close(m.state_dict(), old)", "no snapshot"),
+        (
+            "m = torch.nn.ReLU(); m.register_buffer('x', x)\n    for name, old in m.state_dict().items():\n"
+            "        assert torch.allclose(m.get_buffer(name), old)",
+            "no snapshot",
+        ),
+        ("assert np.isclose(0.0, 1e-9)", None),
+        ("assert_close(x[:0] + 1, x[:0])", None),
         ("np.allclose(0, 1)", "is false, and is dropped"),
         ("torch.isclose(\n x + 1,\n x,\n ).all()", "is false, and is dropped"),
         ("np.allclose(1, 1), 'message'", "result is dropped"),
@@ -47,11 +53,30 @@ def test_what_checks_nothing(run, pytester, statement, flaw):
 @pytest.mark.parametrize(
     "statement",
     [
+        "assert_close({'w': x.detach()}, {'w': x})",
+        "big = torch.ones(300, 300); assert torch.allclose(big.data, big)",
+        "y = np.ones(3); np.testing.assert_allclose(y[:], y)",
+        "m = torch.nn.Linear(2, 2); m.a = m.bias\n    s = m.state_dict()\n    assert_close(s['a'], s['bias'])",
+    ],
+)
+def test_an_array_that_faces_its_own_memory_is_listed_and_fails_no_run(run, pytester, statement):
+    result, report = audited(run, pytester, statement)
+    assert result.ret == 0 and [site["finding"] for site in report["sites"]] == ["aliased"]
+    assert "aliased: an array faced its own memory" in result.stdout.str()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
         "torch.testing.assert_close([x + 0, 0 * x], [x, 0 * x])",
         "y = torch.eye(3); assert_close(y.T, y)",
         "y = jnp.ones(3); assert_close(y, y)",
         "is_close = np.allclose(1, 1); assert is_close",
         "print(np.allclose(1, 1))",
+        "assert np.isclose(1.0, 1.0) and True",
+        "np.testing.assert_allclose(0, np.sin(np.pi), atol=1e-12)",
+        "assert_close(x[:0] + 1, torch.zeros(0))",
+        "for n in 0, 3: assert_close(x[:n] + 0, x[:n])",
     ],
 )
 def test_what_does_check(run, pytester, statement):

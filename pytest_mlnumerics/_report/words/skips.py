@@ -107,3 +107,20 @@ class Why(Wording):
 
     FIXED_SCALES = "they are fixed, so only your x can show it; use a realistic one"
     NO_SHORT_BLOCK = "the quantiser does not support shape {shape} ({error:error}); pad it if you need that"
+
+
+# A result's `skipped` has these too, but the end of a run does not: nothing that the user could do would add the part.
+NOTHING_TO_DO = frozenset(
+    {
+        Why.NO_LAYOUTS,
+        Why.IMMUTABLE,
+        Why.GUARD_IS_BLIND,
+        Why.REPEATS_TIE,
+        Why.UNSUPPORTED,
+        Why.UNREAD,
+        Why.FLOATS_ARE_SETTINGS,
+        Why.SAMPLE_CHANGES_SHAPE,
+        Why.INTERPRETED,
+        Why.NOTHING_TO_BATCH,
+    }
+)
