@@ -19,7 +19,7 @@ def share_of(benchmarks, seconds, seed):
         seconds_left = seconds / len(benchmarks)
         chosen[benchmark] = []
         for group in groups:
-            cost = recorded[benchmark, group] + workers.GROUP_OVERHEAD_SECONDS
+            cost = recorded[benchmark, group] + workers.overhead_seconds(benchmark, group)
             if cost <= seconds_left:
                 chosen[benchmark].append(group)
                 seconds_left -= cost

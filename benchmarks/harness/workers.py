@@ -26,8 +26,11 @@ ENVIRONMENT = {
 }
 
 
-# What a group takes beside its checks, to make its arguments and to return its outcomes.
-GROUP_OVERHEAD_SECONDS = 0.2
+def overhead_seconds(benchmark, group):
+    """What a group takes beside its checks, to make its arguments and to return its outcomes."""
+    if benchmark == "real_assertions":  # its arguments come from whole suites of other libraries
+        return 2 if group[0] == "op_db" else 30
+    return 0.2
 
 
 def module_of(benchmark):

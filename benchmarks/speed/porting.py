@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from optax._src import test_utils
 from scipy._lib import _array_api
+from scipy.conftest import pytest_configure, xp
 
 from pytest_mlnumerics import assert_close
 
@@ -47,9 +48,12 @@ def row_for(library, folder):
     (folder / "pytest.ini").write_text("[pytest]")
     for module in SUITES[library]:
         source = Path(importlib.util.find_spec(module).origin)
-        shutil.copy(source, folder / f"test_{module.replace('.', '_')}.py")
-        if (source.parent / "data").exists():
-            shutil.copytree(source.parent / "data", folder / "data", dirs_exist_ok=True)
+        (package := folder / module.replace(".", "_")).mkdir()
+        shutil.copy(source, package / "test_it.py")
+        (package / "__init__.py").write_text("")
+        if library == "scipy":  # its tests import from their package, and read its data
+            shutil.copy(source.parent / "__init__.py", package)
+            (package / "data").symlink_to(source.parent / "data")
 
     before, output = run(folder, "--mlnumerics-report=edits.patch")
     counts = re.search(r"tolerances of ([\d,]+) of ([\d,]+) calls, and sets ([\d,]+)", output).groups()

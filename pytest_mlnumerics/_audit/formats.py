@@ -135,13 +135,18 @@ def _advice(row: dict[str, Any], finding: str | None = None) -> str:
 
 def _histogram(rows: list[dict[str, Any]]) -> str:
     counts = dict.fromkeys(_BINS, 0)
-    for row in rows:
+    for row in filter(_has_a_share, rows):
         counts[next(label for label, top in _BINS.items() if _sortable(row) <= top)] += 1
     tallest = max(1, *counts.values())
     return "".join(
         f'<div>{count:,}<i style="height:{90 * count / tallest:.0f}px"></i>{label}</div>'
         for label, count in counts.items()
     )
+
+
+def _has_a_share(row: dict[str, Any]) -> bool:
+    """A check that fails without a tolerance has none."""
+    return bool(row["tolerance"] or row["used"] != 0)
 
 
 def _sortable(row: dict[str, Any]) -> float:
@@ -160,7 +165,7 @@ def _table_row(row: dict[str, Any]) -> str:
         f"<td>{html.escape(_where(row))}<small>{html.escape(row['test'])}</small></td>",
         f"<td>{html.escape(row['check'])}</td>",
         f'<td data-key="{row["calls"]}">{row["calls"]:,}</td>',
-        f'<td data-key="{_sortable(row)}">{_percent(row["used"])}</td>',
+        f'<td data-key="{_sortable(row)}">{_percent(row["used"]) if _has_a_share(row) else ""}</td>',
         f"<td>{_unbroken(row['tolerance'])}</td>",
         f"<td>{_unbroken(_advice(row).removeprefix('try '))}</td>",
     ]
