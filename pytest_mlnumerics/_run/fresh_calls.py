@@ -25,12 +25,15 @@ def fresh_calls(request: Request, seed: int) -> Iterator[FreshCalls]:
     arguments = [leaf for _, leaf in argument_trees.leaves((request.args, request.kwargs))]
     modules = list(filter(_backends.is_module, [request.function, *request.held, *arguments, *request.reachable]))
     snapshot = Snapshot(modules, ())
+    holders = list(filter(None, map(_backends.module, modules)))
     randomness = [_backends.state(name).randomness() for name in _backends.loaded()]
     try:
         snapshot.protect()
         yield FreshCalls(request, arguments, seed)
     finally:
         snapshot.restore()
+        for holder in holders:
+            holder.restore(was_held=False)
         for state in randomness:
             state.rewind()
 

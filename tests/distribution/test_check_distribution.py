@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 import torch
 import torch.nn.functional as F
+from flax import nnx
 
 from benchmarks.subjects import samplers
 from pytest_mlnumerics import InconclusiveCheck, check_distribution, on_ranks
@@ -236,6 +237,12 @@ def test_the_callers_objects_and_generators_stay_as_they_were():
     check_distribution(in_place, in_place, (probabilities, generator), calls=512)
     check_distribution(model, model, probabilities[:16], calls=512)
     assert all(torch.equal(x() if callable(x) else x, old) for x, old in zip(watched, before, strict=True))
+
+
+def test_an_nnx_modules_stream_goes_on_and_is_put_back():
+    layer = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+    check_distribution(layer, [0.1, 0.9], jax.numpy.ones(512), outputs=lambda y: y != 0, calls=32)
+    assert layer.rngs.count[...] == 0
 
 
 def test_raw_keys_and_donated_arrays():
