@@ -17,6 +17,7 @@ from ..subjects.samplers import FAULTS, RIGHT
 PEER = "a chi-square test at p = 0.01"
 SEEDS, SEEDS_IN_A_GROUP = 50, 5
 FEW_CALLS = 512  # for all but the first seed of a right sampler, which has the default
+MORE_CALLS = {"dropout1d": 4096}  # it has only 8 draws in a call
 BINS = 32
 
 
@@ -55,10 +56,10 @@ def chi_square(sample, expected, args, calls):
     assert p_value >= 0.01
 
 
-def declare(build, verdict, seeds):
+def declare(build, verdict, seeds, few_calls=None):
     for seed in seeds:
         torch.manual_seed(seed)
-        subject, calls = build(), FEW_CALLS if verdict == PASS and seed else None
+        subject, calls = build(), few_calls if seed else None
         check = partial(check_distribution, *subject, calls=calls)
         case(f"seed {seed}", expected=verdict, check=check, peers={PEER: partial(chi_square, *subject, calls or 8192)})
 
@@ -67,9 +68,10 @@ def groups():
     declared = {("faults", name): partial(declare, build, FAIL, [0]) for name, build in FAULTS.items()}
     for library, samplers in RIGHT.items():
         for name, build in samplers.items():
+            calls = MORE_CALLS.get(name, FEW_CALLS)
             for start in range(0, SEEDS, SEEDS_IN_A_GROUP):
                 seeds = range(start, start + SEEDS_IN_A_GROUP)
-                declared[library, name, f"from seed {start}"] = partial(declare, build, PASS, seeds)
+                declared[library, name, f"from seed {start}"] = partial(declare, build, PASS, seeds, calls)
     return declared
 
 

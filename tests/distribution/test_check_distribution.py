@@ -138,6 +138,11 @@ class TestRounding:
         check_distribution(self.to_bfloat16, self.to_bfloat16, x, calls=512)
         assert "magnitudes" in failure_of(lambda x: self.to_bfloat16(x, 60_000), self.to_bfloat16, x)
 
+    @pytest.mark.parametrize("seed", range(4))
+    def test_values_beside_dropouts_zero_leave_the_resolution_sharp(self, seed):
+        x = torch.randn(512, generator=torch.Generator().manual_seed(seed)).bfloat16()
+        assert check_distribution(F.dropout, F.dropout, x, calls=512).resolution < 0.03
+
     def test_a_fused_kernel_may_round_otherwise(self):
         def fused(x, residual):
             return (F.dropout(x.float(), 0.1) + residual.float()).bfloat16()

@@ -22,6 +22,7 @@ _TAIL = 2 ** -np.arange(6.0, 19)
 _COMMON = np.concatenate([[0], _TAIL[::-1], np.arange(1, 32) / 32, 1 - _TAIL, [1]])
 _SEEN = np.array([0, 1, 2, 4, 8, 16, 32])  # a class that was seen so few times is rare
 _SHARES_SEEN = 2 ** -np.arange(6.0, 0, -0.5)
+_HEAVY_SHARE = 0.01
 _MOST_COUNTERS = 1 << 24
 
 
@@ -79,12 +80,7 @@ def _score(of: Callable[[Array], Array], name: Wording, first: Array, rtol: floa
         return Thresholds.around(values, rtol * np.maximum(np.abs(values), typical), over=over)
 
     ordered = np.sort(of(first), axis=0)
-    pooled = np.sort(ordered, axis=None)
-    quantiles = np.unique(pooled[np.rint(_COMMON * (pooled.size - 1)).astype(int)])
-    edges = np.concatenate([np.stack(around(quantiles, over)) for over in (False, True)], axis=1)
-    edges = edges[:, np.argsort(edges[1], kind="stable")]
-    # Each vector must rise. Widening an interval only makes its test safer.
-    common = Thresholds(np.minimum.accumulate(edges[0, ::-1])[::-1], edges[1], np.maximum.accumulate(edges[2]))
+    common = _common(np.sort(ordered, axis=None), around)
 
     own, doubtful = [], 0.0
     for quantile, over in OWN_THRESHOLDS:
@@ -94,6 +90,22 @@ def _score(of: Callable[[Array], Array], name: Wording, first: Array, rtol: floa
         # An element whose draws are that near each other would only add doubt to the sums.
         own.append(np.where(shares > 1 / 4, np.inf, np.stack(each)))
     return Score(of, name, common, Thresholds(*np.stack(own, axis=1)), doubtful)
+
+
+def _common(pooled: Array, around: Callable[[Array, bool], Thresholds]) -> Thresholds:
+    """Just under and just over some quantiles of all first draws, which are in order."""
+    values = np.unique(pooled[np.rint(_COMMON * (pooled.size - 1)).astype(int)])
+    edges = np.concatenate([np.stack(around(values, over)) for over in (False, True)], axis=1)
+
+    # A value that many draws have, as a dropped element's zero, has thresholds of its own. Others beside it say less.
+    shares = (pooled.searchsorted(values, "right") - pooled.searchsorted(values)) / pooled.size
+    is_between = (edges[0, :, None] < values) & (values <= edges[2, :, None])
+    is_heavier = shares > np.maximum(np.tile(shares, 2), _HEAVY_SHARE)[:, None]
+    edges = edges[:, ~(is_between & is_heavier).any(1)]
+
+    # Each vector must rise. Widening an interval only makes its test safer.
+    low, middle, high = edges[:, np.argsort(edges[1], kind="stable")]
+    return Thresholds(np.minimum.accumulate(low[::-1])[::-1], middle, np.maximum.accumulate(high))
 
 
 class Familiarity:
