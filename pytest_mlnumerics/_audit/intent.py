@@ -21,10 +21,11 @@ def read_intent(margin: Margin, lines: CallLines) -> None:
     for line in filter(None, (lines.called, lines.in_test)):
         if margin.is_aliased and not margin.flaw:
             margin.flaw = _mistake_in_aliases(*line)
-        if margin.zeros_pass and _expects_zero_first(*line):
-            margin.zeros_pass = margin.loose_error_passes = False
-        if margin.is_empty and _tests_a_shape(*line):
-            margin.arrays = 0
+    # The arguments of a wrapper need not be those of the comparison, so only the call itself may excuse it.
+    if margin.zeros_pass and _expects_zero_first(*lines.called):
+        margin.zeros_pass = margin.loose_error_passes = False
+    if margin.is_empty and _tests_a_shape(*lines.called):
+        margin.arrays = 0
 
 
 @functools.cache

@@ -74,7 +74,9 @@ def _is(value: Any, callee: CodeType | str) -> bool:
         return value.name == callee
     if not inspect.isfunction(value):
         return False
-    return value.__code__ is callee or (value.__module__.startswith("pytest_mlnumerics.") and value.__name__ == callee)
+    return value.__code__ is callee or (
+        str(value.__module__).startswith("pytest_mlnumerics.") and value.__name__ == callee
+    )
 
 
 @functools.cache
