@@ -53,6 +53,16 @@ def test_what_no_draw_explains_is_wrong(f):
     assert not isinstance(caught.value, InconclusiveCheck)
 
 
+@pytest.mark.parametrize("factor", [2, torch.tensor([1, 1, 0, 0])], ids=["doubled", "a lost half"])
+def test_a_gross_fault_beside_the_same_random_weights_is_wrong(factor):
+    def layer(x):
+        return x @ torch.randn(32, 4)
+
+    with pytest.raises(AssertionError) as caught:
+        check_reference(lambda x: layer(x) * factor, layer, LOGITS, grads=False)
+    assert not isinstance(caught.value, InconclusiveCheck)
+
+
 def test_torchs_draws_replay_under_given_and_its_generator_is_put_back():
     def draws():
         seen = []

@@ -20,9 +20,10 @@ from ..._run.program import Program
 from ..._run.runner import execute
 from ..._run.runs import Mode, Results, Run
 
-_PAIRS_OF_CALLS = 8
+_CALLS = 12
 # Opposite draws, as from `1 - u` in place of `u`, put two results the root of two times as far apart as new ones do.
-_SCATTER_FACTOR = 1.6
+_FACTOR = 1.6
+_CLEAR_CORRELATION = 0.4  # in a result of 8 elements, that is four standard errors
 
 
 def with_draws_of(f: Results, reference: Program) -> tuple[Program, str | None]:
@@ -44,11 +45,7 @@ def doubting_failures(report: Report, why: str | Message | None) -> None:
 
 
 def why_draws_explain(report: Report, f: Results, reference: Program) -> Message | None:
-    """Two samplers may take the same draws and use them differently, or draw in a framework that hides how.
-
-    Then each wrong output is as far from the reference as two calls of either side are from each other. With the
-    same mask and a wrong scale it is nearer or farther, and a side that has lost its randomness has no such distance.
-    """
+    """Two samplers may take the same draws and use them differently, or draw in a framework that hides how."""
     __tracebackhide__ = True
     program = f.run.program
     outputs = {x.key: x.measurement for x in report.wrong if x.key and not x.key.is_derivative}
@@ -56,35 +53,49 @@ def why_draws_explain(report: Report, f: Results, reference: Program) -> Message
         return None
     if not is_random(program, f):
         return None
-    scatter, theirs = attempt(_scatter, program), attempt(_scatter, reference)
-    if isinstance(scatter, Unsupported) or isinstance(theirs, Unsupported) or not any(map(any, theirs.values())):
+    ours, theirs = attempt(_with_new_draws, program), attempt(_with_new_draws, reference)
+    if isinstance(ours, Unsupported) or isinstance(theirs, Unsupported):
         return None
+    theirs = {reference.output_names.get(name, name): calls for name, calls in theirs.items()}
     for key, measurement in outputs.items():
-        if measurement is None or key.name not in scatter:
+        if measurement is None or key.name not in ours.keys() & theirs.keys():
             return None
-        distance = _distance(measurement.actual.values, measurement.expected.values)
-        for least, most in scatter[key.name], theirs.get(key.name, scatter[key.name]):
-            if not least / _SCATTER_FACTOR <= distance <= most * _SCATTER_FACTOR:
-                return None
+        difference = _as_row(measurement.actual.values) - _as_row(measurement.expected.values)
+        if not _differ_as_draws_do(float(np.linalg.norm(difference)), ours[key.name], theirs[key.name]):
+            return None
     return Reference.DRAWN_OTHERWISE(key=next(iter(outputs)))
 
 
-def _scatter(program: Program) -> dict[str, tuple[float, float]]:
-    """By output, the least and the largest distance between two calls with new draws."""
+def _with_new_draws(program: Program) -> dict[str, Array]:
+    """For each output whose size stays the same, a row for each call."""
     __tracebackhide__ = True
-    distances: dict[str, list[float]] = {}
+    rows: dict[str, list[Array]] = {}
     request = Request(program.function, program.args, program.kwargs, outputs=program.select)
     with fresh_calls(request, 0) as call:
-        for _ in range(_PAIRS_OF_CALLS):
-            first = {name: values.copy() for name, values in call(request.function).items()}
+        for _ in range(_CALLS):
             for name, values in call(request.function).items():
-                distances.setdefault(name, []).append(_distance(values, first[name]))
-    return {name: (min(each), max(each)) for name, each in distances.items()}
+                rows.setdefault(name, []).append(_as_row(values))
+    return {name: np.stack(each) for name, each in rows.items() if len({row.size for row in each}) == 1}
 
 
-def _distance(first: Array, second: Array) -> float:
-    first, second = widen(first), widen(second)
-    return float(np.linalg.norm(np.where(first == second, 0, first - second)))
+def _differ_as_draws_do(distance: float, ours: Array, theirs: Array) -> bool:
+    """Whether the two sides are as far apart as two calls of either are, and do not vary together from call to call.
+
+    Both began with the same random state. With the same mask and a wrong scale, or with the same random weights and a
+    lost term, they vary together.
+    """
+    if ours.shape != theirs.shape:
+        return False
+    for calls in ours, theirs:
+        distances = np.linalg.norm(np.diff(calls, axis=0), axis=1)
+        if not distances.min() / _FACTOR <= distance <= distances.max() * _FACTOR:
+            return False
+    ours, theirs = ours - ours.mean(0), theirs - theirs.mean(0)
+    return bool(np.vdot(ours, theirs) < _CLEAR_CORRELATION * np.linalg.norm(ours) * np.linalg.norm(theirs))
+
+
+def _as_row(values: Array) -> Array:
+    return np.nan_to_num(widen(values).real.ravel(), posinf=0, neginf=0)
 
 
 def _recorded(program: Program) -> Draws | None:
