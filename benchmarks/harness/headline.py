@@ -70,6 +70,8 @@ _ROWS = [
 
 
 def _share(count, among):
+    if not among:
+        return "not measured"
     return f"{count / len(among):.1%}" if count else f"0 of {len(among):,}"
 
 
