@@ -51,7 +51,7 @@ def why_draws_explain(report: Report, f: Results, reference: Program) -> Message
     outputs = {x.key: x.measurement for x in report.wrong if x.key and not x.key.is_derivative}
     if not outputs or _backends.is_distributed():  # ranks must all call f equally often
         return None
-    if not is_random(program, f):
+    if not is_random(program, f) or reference.draws is not None:  # the latter were recorded, and compared already
         return None
     ours, theirs = attempt(_with_new_draws, program), attempt(_with_new_draws, reference)
     if isinstance(ours, Unsupported) or isinstance(theirs, Unsupported):
@@ -95,7 +95,8 @@ def _differ_as_draws_do(distance: float, ours: Array, theirs: Array) -> bool:
 
 
 def _as_row(values: Array) -> Array:
-    return np.nan_to_num(widen(values).real.ravel(), posinf=0, neginf=0)
+    row: Array = np.nan_to_num(widen(values).real.ravel(), posinf=0, neginf=0)
+    return row
 
 
 def _recorded(program: Program) -> Draws | None:
