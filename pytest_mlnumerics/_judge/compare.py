@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from .. import _backends
-from .._core.dtypes import FLOAT32, coarser
+from .._core.dtypes import FLOAT32
 from .._core.findings import Finding, Report, Verdict, wrong
 from .._core.keys import Key
 from .._core.tolerances import Tolerance
@@ -171,8 +171,11 @@ def _measure_real_result(
     test = Test.WHOLE if is_settled and not forbids_roundings else Test.WHOLE | Test.ELEMENTS
     has_baseline = expected.run.dtype is None or comparison.is_symmetric
     allowance = comparison.allowance(actual)
-    if has_formula and has_baseline and _is_one_16_bit_rounding(expected[key], true, comparison):
-        allowance = comparison.allowance(actual.cast(coarser(actual.dtype, comparison.working_dtype)))
+    is_wide = has_formula and has_baseline and allowance.is_default and allowance.dtype.eps <= FLOAT32.eps
+    if is_wide and _is_one_16_bit_rounding(expected[key], true, comparison):
+        # One rounding is typically off by a quarter of an eps. A whole eps would hide a running sum in 16 bits.
+        source = f"one rounding to {comparison.working_dtype}, as in the reference"
+        allowance = allowance._replace(tolerance=Tolerance(comparison.working_dtype.eps / 4, source=source))
     measurement = _measure(key, actual, true, test, comparison, allowance, has_formula=has_formula)
     if has_formula:
         measurement = replace(measurement, formula_rtol=comparison.formula_rtol)

@@ -323,3 +323,8 @@ class TestALossThatTheReferenceRoundsTo16Bits:
     def test_the_same_kernel_fails_beside_a_reference_that_sums_in_float32(self):
         with pytest.raises(AssertionError, match="precision"):
             check_reference(lambda x: x.sum(1).float().sum(), lambda x: x.float().sum(), self.x, grads=False)
+
+    def test_a_running_sum_in_16_bits_does_not_pass(self):
+        x = (torch.rand(64, generator=torch.Generator().manual_seed(1)) + 0.5).bfloat16()
+        with pytest.raises(AssertionError):
+            check_reference(lambda x: sum(x).float(), self.reference, x, grads=False)
